@@ -24,18 +24,21 @@ SCANS = [
 ]
 
 
+def spearman_of(data, work, model, file, precision="auto"):
+    variants, scores = data / "variants" / file, work / "scores.csv"
+    wildtype = variants.with_name(f"{file.partition('.')[0]}.fasta")
+    aminoflow.score(wildtype, scores, variants=variants, model=model, precision=precision)
+    with scores.open() as table:
+        rows = list(csv.DictReader(table))
+    measured = [float(row.get("DMS_score") or row["score"]) for row in rows]
+    return spearmanr([float(row["log_ratio"]) for row in rows], measured).statistic
+
+
 def scans(data, work, arguments):
     for model, file, published in SCANS:
-        if model not in arguments.models:
-            continue
-        name, variants = file.partition(".")[0], data / "variants" / file
-        wildtype = variants.with_name(f"{name}.fasta")
-        aminoflow.score(wildtype, work / "scores.csv", variants=variants, model=model)
-        with (work / "scores.csv").open() as table:
-            rows = list(csv.DictReader(table))
-        measured = [float(row.get("DMS_score") or row["score"]) for row in rows]
-        found = spearmanr([float(row["log_ratio"]) for row in rows], measured).statistic
-        print(f"{name}, {model}: Spearman {found:.4f}, published {published}", flush=True)
+        if model in arguments.models:
+            found = spearman_of(data, work, model, file)
+            print(f"{file}, {model}: Spearman {found:.4f}, published {published}", flush=True)
 
 
 def gb1(data, work, arguments):

@@ -2,7 +2,7 @@
 
     python benchmarks/attention.py DB.fasta.gz --sweep
 
-One batch of 32,768 tokens with the file's lengths and ESM-2 650M's heads. Rotary is included.
+One batch of 32,768 tokens with the file's lengths and 20 heads. Rotary is included.
 """
 
 import argparse
@@ -18,17 +18,13 @@ from aminoflow.models.kernels.fused import attention as fused_attention
 from aminoflow.models.kernels.fused.attention import Tiling
 from aminoflow.sequences.reader import open_source
 
-HEADS, WIDTH, TOKENS = 20, 64, 32768
-SHAPES = {
-    "FORWARD": [(64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8), (128, 128, 8)],
-    "QUERY_GRADIENT": [(64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 4), (128, 64, 8)],
-    "KEY_VALUE_GRADIENT": [(32, 64, 4), (64, 64, 4), (32, 128, 4), (32, 128, 8), (64, 128, 8)],
-}
+HEADS, TOKENS = 20, 32768
+STEPS = {"FORWARD": (32, 64, 128), "QUERY_GRADIENT": (32, 64), "KEY_VALUE_GRADIENT": (32, 64)}
 
 
-def problem(lengths):
-    qkv = torch.randn(sum(lengths), 3, HEADS, WIDTH, device="cuda").bfloat16().requires_grad_()
-    angles = torch.randn(sum(lengths), WIDTH // 2, device="cuda")
+def problem(lengths, width):
+    qkv = torch.randn(sum(lengths), 3, HEADS, width, device="cuda").bfloat16().requires_grad_()
+    angles = torch.randn(sum(lengths), width // 2, device="cuda")
     offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cuda")
     return qkv, attention.Layout(offsets, tuple(lengths), 1024, angles.cos(), angles.sin())
 
@@ -40,12 +36,12 @@ def passes(attend, qkv, layout):
     return partial(attend, qkv.detach(), layout), backward
 
 
-def with_tiling(lengths, choice):
+def with_tiling(inputs, choice):
     name, tiling = choice
     usual = getattr(fused_attention, name)
     setattr(fused_attention, name, tiling)
     try:
-        return milliseconds(passes(fused_attention.attend, *problem(lengths))[name != "FORWARD"])
+        return milliseconds(passes(fused_attention.attend, *inputs)[name != "FORWARD"])
     finally:
         setattr(fused_attention, name, usual)
 
@@ -60,21 +56,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("fasta")
     parser.add_argument("--sweep", action="store_true")
+    parser.add_argument("--head-width", type=int, default=64)
     arguments = parser.parse_args()
     with open_source(arguments.fasta) as source:
         lengths = [min(len(record.sequence) + 2, 1024) for record in source]
     lengths = lengths[: sum(total <= TOKENS for total in accumulate(lengths))]
     choices = [
-        (name, Tiling(*shape, stages))
-        for name, shapes in SHAPES.items()
-        for shape, stages in product(shapes, (2, 3))
+        (name, Tiling(*tiling))
+        for name, steps in STEPS.items()
+        for tiling in product(steps, (2, 3), (None, 128))
         if arguments.sweep
     ]
-    for name in SHAPES:
-        times = [(with_tiling(lengths, c), c[1]) for c in choices if c[0] == name]
+    qkv, layout = problem(lengths, arguments.head_width)
+    for name in STEPS:
+        times = [(with_tiling((qkv, layout), c), c[1]) for c in choices if c[0] == name]
         for time, tiling in sorted(times, key=lambda pair: pair[0])[:6]:
             print(f"{name} {tuple(tiling)} {time:.3f} ms", flush=True)
-    qkv, layout = problem(lengths)
     for kernel, attend in (
         ("flash", torch.compile(attention.flash)),
         ("triton", fused_attention.attend),

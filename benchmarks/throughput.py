@@ -1,25 +1,28 @@
 """Real tokens a second of `pretrain` and `embed`, beside a tuned transformers script.
 
-    python benchmarks/throughput.py DB.fasta.gz --model esm2-650m
+    python benchmarks/throughput.py DB.fasta.gz --models esm2-8m esm2-650m --results results.jsonl
 
 Weights are random, which does not change the speed. Each side runs in a process of its own, on the
-same sequences, cut to the model's context. Compiling and warm-up are timed apart.
+same sequences, cut to the model's context, and with the same budget of tokens a batch. Compiling
+and warm-up are not timed.
 """
 
 import argparse
 import dataclasses
 import json
+import multiprocessing
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
+from transformers import EsmForMaskedLM
 
 import aminoflow
 from aminoflow import progress
@@ -28,10 +31,15 @@ from aminoflow.models.esm import random_weights
 from aminoflow.models.folder import save_model
 from aminoflow.sequences.alphabets import ESM2
 from aminoflow.sequences.reader import open_source
+from aminoflow.training.devices import place
 from aminoflow.training.history import read_history
 
-BATCH_TOKENS = 24_000
-WARM_UP = 3
+WARM_UP = 20
+# Neither side has room to train 3B on more.
+MOST_TRAINING_TOKENS = {"esm2-3b": 16384}
+# A few seconds' worth. Embedding takes three times as many.
+TIMED_BATCHES = {"esm2-8m": 70, "esm2-35m": 70, "esm2-150m": 40, "esm2-3b": 12}
+USUAL_TIMED_BATCHES = 24
 
 
 class Enough(Exception):
@@ -57,19 +65,20 @@ def watching(title, most=None):
         yield ticks
 
 
-def our_pretrain(work, batches):
+def our_pretrain(precision, work, batches, batch_tokens):
     out = Path(tempfile.mkdtemp(dir=work))
     with watching("Pretraining", WARM_UP + batches + 1) as ticks:
-        recipe = {"steps": 10_000, "batch_tokens": BATCH_TOKENS, "warm_start": True}
-        aminoflow.pretrain(work / "prepared", out, model=work / "model", **recipe)
+        recipe = {"steps": 10_000, "batch_tokens": batch_tokens, "precision": precision}
+        aminoflow.pretrain(work / "prepared", out, model=work / "model", warm_start=True, **recipe)
     tokens = sum(record["tokens"] for record in read_history(out)[WARM_UP:])
     return tokens, ticks[-2][0] - ticks[WARM_UP - 1][0]
 
 
-def our_embed(work, batches):
+def our_embed(precision, work, batches, batch_tokens):
     out = Path(tempfile.mkdtemp(dir=work)) / "out.parquet"
-    with watching("Embedding", WARM_UP + 3 * batches) as ticks:
-        aminoflow.embed(work / "proteins.fasta", out, model=work / "model")
+    with watching("Embedding", WARM_UP + batches) as ticks:
+        settings = {"batch_tokens": batch_tokens, "precision": precision}
+        aminoflow.embed(work / "proteins.fasta", out, model=work / "model", **settings)
     done = np.cumsum([amount for _, amount in ticks])
     tokens = sum(map(len, read_tokens(work)[done[WARM_UP - 1] : done[-1]]))
     return tokens, ticks[-1][0] - ticks[WARM_UP - 1][0]
@@ -80,11 +89,11 @@ def read_tokens(work):
         return [ESM2.encode(record.sequence) for record in source]
 
 
-def sorted_batches(work, count):
+def sorted_batches(work, count, batch_tokens):
     """Evenly spaced through the sorted batches, so their lengths stand for the whole file's."""
     batches = [[]]
     for tokens in sorted(read_tokens(work), key=len):
-        if (len(batches[-1]) + 1) * len(tokens) > BATCH_TOKENS:
+        if (len(batches[-1]) + 1) * len(tokens) > batch_tokens:
             batches.append([])
         batches[-1].append(torch.from_numpy(tokens).long())
     chosen = [batches[int((i + 0.5) * len(batches) / count)] for i in range(count)]
@@ -107,9 +116,7 @@ def time_peer(encoder, step, batches):
     return sum(int((ids != ESM2.pad).sum()) for ids in batches), seconds
 
 
-def peer_pretrain(work, batches):
-    from transformers import EsmForMaskedLM
-
+def peer_pretrain(work, batches, batch_tokens):
     model = EsmForMaskedLM.from_pretrained(work / "model", attn_implementation="sdpa")
     model.cuda().train()
     optimizer = torch.optim.AdamW(model.parameters(), 4e-5, fused=True)
@@ -123,12 +130,10 @@ def peer_pretrain(work, batches):
         optimizer.step()
         optimizer.zero_grad()
 
-    return time_peer(model.esm, step, sorted_batches(work, batches))
+    return time_peer(model.esm, step, sorted_batches(work, batches, batch_tokens))
 
 
-def peer_embed(work, batches):
-    from transformers import EsmForMaskedLM
-
+def peer_embed(work, batches, batch_tokens):
     options = {"attn_implementation": "sdpa", "dtype": torch.bfloat16}
     encoder = EsmForMaskedLM.from_pretrained(work / "model", **options).esm.cuda().eval()
 
@@ -137,14 +142,36 @@ def peer_embed(work, batches):
         hidden = encoder(ids, real).last_hidden_state
         return (hidden * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
-    return time_peer(encoder, step, sorted_batches(work, 2 * batches))
+    return time_peer(encoder, step, sorted_batches(work, batches, batch_tokens))
 
 
-SIDES = {side.__name__: side for side in (our_pretrain, peer_pretrain, our_embed, peer_embed)}
+JOBS = {"pretrain": (peer_pretrain, our_pretrain), "embed": (peer_embed, our_embed)}
+SIDES = ("peer", "bf16", "fp8")
 
 
-def set_up(arguments, work):
-    architecture = PRESETS[arguments.model].architecture
+def measure(model, job, side, work, arguments):
+    batches = arguments.batches or TIMED_BATCHES.get(model, USUAL_TIMED_BATCHES)
+    batch_tokens = arguments.batch_tokens
+    if job == "pretrain":
+        batch_tokens = min(batch_tokens, MOST_TRAINING_TOKENS.get(model, batch_tokens))
+    peer, ours = JOBS[job]
+    run = peer if side == "peer" else partial(ours, side)
+    tokens, seconds = run(work, batches * (3 if job == "embed" else 1), batch_tokens)
+    lengths = [len(protein) for protein in read_tokens(work)]
+    flops = PRESETS[model].architecture.training_flops(lengths) / (3 if job == "embed" else 1)
+    peak = place("cuda", "bf16").peak_flops or np.nan
+    return {
+        **{"model": model, "job": job, "side": side, "batch_tokens": batch_tokens},
+        "tokens_per_second": round(tokens / seconds),
+        "mfu": round(tokens / seconds * flops / sum(lengths) / peak, 3),
+        "allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),
+        "reserved_gib": round(torch.cuda.max_memory_reserved() / 2**30, 2),
+        "device": f"{torch.cuda.get_device_name()}, torch {torch.__version__}",
+    }
+
+
+def set_up(model, work, arguments):
+    architecture = PRESETS[model].architecture
     architecture = dataclasses.replace(architecture, layers=arguments.layers or architecture.layers)
     (work / "model").mkdir(parents=True)
     save_model(work / "model", architecture, dict(random_weights(architecture, 0)), {})
@@ -155,39 +182,50 @@ def set_up(arguments, work):
     aminoflow.prepare(work / "proteins.fasta", work / "prepared")
 
 
+def apart(function, *arguments):
+    """In a process of its own, forked from this one, which never touches the GPU."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def compare(model, job, work, arguments):
+    rates = {}
+    for side in arguments.sides:
+        result = apart(measure, model, job, side, work, arguments)
+        rates[side] = result["tokens_per_second"]
+        ratio = f"{rates[side] / rates['peer']:.3f} times the peer" if "peer" in rates else ""
+        print(
+            f"{model:10}{job:9}{side:5}{rates[side]:>11,} tokens/s, MFU {result['mfu']:.1%}, "
+            f"{result['allocated_gib']} GiB ({result['reserved_gib']} reserved) {ratio}",
+            flush=True,
+        )
+        if arguments.results:
+            with arguments.results.open("a") as file:
+                file.write(json.dumps(result) + "\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("fasta")
-    parser.add_argument("--model", default="esm2-650m", choices=PRESETS)
+    sizes = ["esm2-8m", "esm2-150m", "esm2-650m", "esm2-3b"]
+    parser.add_argument("--models", nargs="+", default=sizes, choices=PRESETS)
+    parser.add_argument("--jobs", nargs="*", default=list(JOBS), choices=JOBS)
+    parser.add_argument("--sides", nargs="+", default=SIDES, choices=SIDES)
+    parser.add_argument("--batch-tokens", type=int, default=32768)
     parser.add_argument("--layers", type=int, help="fewer layers, for a quick trial")
-    parser.add_argument("--batches", type=int, default=20)
-    parser.add_argument("--sides", nargs="*", default=list(SIDES), choices=SIDES)
-    parser.add_argument("--work", type=Path, help="a folder to keep the model and data in")
-    parser.add_argument("--child", choices=SIDES, help=argparse.SUPPRESS)
+    parser.add_argument("--batches", type=int, help="how many to time")
+    parser.add_argument("--work", type=Path, help="a folder to keep the models and data in")
+    parser.add_argument("--results", type=Path, help="a file to add to, for chart.py")
     arguments = parser.parse_args()
-    if arguments.child:
-        began = time.perf_counter()
-        tokens, seconds = SIDES[arguments.child](arguments.work, arguments.batches)
-        other = time.perf_counter() - began - seconds
-        print(json.dumps([tokens / seconds, torch.cuda.max_memory_allocated() / 2**30, other]))
-        return
-
-    with tempfile.TemporaryDirectory() as scratch:
-        work, rates = arguments.work or Path(scratch), {}
-        if not (work / "prepared").exists():
-            set_up(arguments, work)
-        print(f"{arguments.model}, {torch.cuda.get_device_name()}, torch {torch.__version__}")
-        for side in arguments.sides:
-            child = [sys.executable, __file__, arguments.fasta, "--child", side, "--work", work]
-            child += ["--batches", str(arguments.batches)]
-            # A run this short would not compile by itself.
-            output = subprocess.check_output(child, env={"AMINOFLOW_COMPILE": "1", **os.environ})
-            rates[side], memory, other = json.loads(output.splitlines()[-1])
-            figures = f"{rates[side]:>10,.0f} tokens/s {memory:5.1f} GiB {other:4.0f} s to start"
-            print(f"{side:14}{figures}", flush=True)
-        for job in ("pretrain", "embed"):
-            if f"our_{job}" in rates and f"peer_{job}" in rates:
-                print(f"{job}: {rates[f'our_{job}'] / rates[f'peer_{job}']:.2f} times the peer")
+    # A run this short would not compile by itself.
+    os.environ.setdefault("AMINOFLOW_COMPILE", "1")
+    for model in arguments.models:
+        with tempfile.TemporaryDirectory() as scratch:
+            work = (arguments.work or Path(scratch)) / model
+            if not (work / "prepared").exists():
+                apart(set_up, model, work, arguments)
+            for job in arguments.jobs:
+                compare(model, job, work, arguments)
 
 
 if __name__ == "__main__":

@@ -4,14 +4,17 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import aminoflow
+from aminoflow.models.architecture import PRESETS
+from aminoflow.models.esm import Esm, random_weights
 from aminoflow.models.folder import ModelFolder
-from aminoflow.models.kernels import operations
+from aminoflow.models.kernels import operations, replay_training
 from aminoflow.models.packing import Query, pack
 from aminoflow.protein.queries import protein_query
 from aminoflow.protein.runner import Runner, read_each
@@ -20,6 +23,8 @@ from aminoflow.training.history import read_history
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = torch.device("cuda")
+ON_HOPPER = torch.cuda.is_available() and operations.has_fused(CUDA, 16)
+needs_hopper = pytest.mark.skipif(not ON_HOPPER, reason="needs an H100 or H200")
 
 
 def cosines(a, b):
@@ -89,8 +94,10 @@ def test_the_compiled_paths_have_the_portable_gradients_and_compile_once(
     assert not any(compiled)
 
 
-def test_replayed_batches_equal_launched_ones(esm2_8m):
-    launched, replayed = (Runner(ModelFolder(esm2_8m), place()) for _ in range(2))
+@needs_hopper
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_replayed_batches_equal_launched_ones(precision, esm2_8m):
+    launched, replayed = (Runner(ModelFolder(esm2_8m), place("cuda", precision)) for _ in range(2))
     for runner in (launched, replayed):
         runner.expect(float("inf"))
     replayed.hasten_small_batches()
@@ -105,6 +112,94 @@ def test_replayed_batches_equal_launched_ones(esm2_8m):
     ]
     for pair in zip(*(r.stream(batches, read_each) for r in (launched, replayed)), strict=True):
         assert cosines(*pair).min() > 0.999
+
+
+def random_batch(lengths, architecture, random, share):
+    """A batch that asks about a share of its tokens."""
+    rows = [random.integers(4, 24, length).astype(np.uint8) for length in lengths]
+    batch = pack([Query(row, 0, len(row)) for row in rows], architecture, CUDA)
+    return replace(batch, rows=batch.rows[:: round(1 / share)].long())
+
+
+@needs_hopper
+@pytest.mark.parametrize(("fp8", "least_cosine"), [(False, 0.999), (True, 0.97)])
+@pytest.mark.parametrize("share", [0.15, 1])
+def test_replayed_training_has_the_launched_gradients(share, fp8, least_cosine, esm2_8m):
+    launched, replayed = (ModelFolder(esm2_8m).load(CUDA).train() for _ in range(2))
+    for esm in (launched, replayed):
+        esm.compute_in(torch.bfloat16, CUDA, 1e12, fp8)
+    random = np.random.default_rng(0)
+    # Each is a step's micro-batches. They repeat a size, shrink, grow, and fill a size exactly.
+    steps = [[[700, 300]], [[701, 290], [1000], [30]], [[1024] * 3], [[40], [1024] * 9, [5] * 400]]
+    with replayed.replaying_training():
+        for step in steps:
+            batches = [random_batch(part, launched.architecture, random, share) for part in step]
+            gradients = []
+            for esm in (launched, replayed):
+                esm.zero_grad()
+                for batch in batches:
+                    targets = batch.tokens[batch.rows].long().roll(1)
+                    torch.nn.functional.cross_entropy(esm(batch), targets).backward()
+                gradients.append(torch.cat([weight.grad.flatten() for weight in esm.parameters()]))
+            assert torch.cosine_similarity(*gradients, dim=0) > least_cosine, step
+            assert gradients[1].norm().item() == pytest.approx(gradients[0].norm().item(), rel=0.05)
+        assert len(replayed._replayed._passes) == 2
+
+
+@needs_hopper
+def test_replayed_dropout_follows_the_seed():
+    esm = Esm(replace(PRESETS["tiny"].architecture, dropout=0.5))
+    esm.load_state_dict(dict(random_weights(esm.architecture, 0)))
+    esm.to(CUDA).compute_in(torch.bfloat16, CUDA, 1e12)
+    batch = random_batch([200], esm.architecture, np.random.default_rng(0), 1)
+    esm(batch).sum().backward()
+    found = []
+    with esm.replaying_training():
+        for seed in (1, 2, 1):
+            torch.cuda.manual_seed(seed)
+            found.append(esm(batch))
+            found[-1].sum().backward()
+    assert torch.equal(found[0], found[2]) and not torch.equal(found[0], found[1])
+
+
+@needs_hopper
+@pytest.mark.parametrize("short_of", ["spare memory", "memory to capture"])
+def test_training_goes_on_without_graphs_when_short_of(
+    short_of, prepared, tmp_path, monkeypatch, caplog
+):
+    caplog.set_level("INFO")
+    monkeypatch.setenv("AMINOFLOW_COMPILE", "1")
+    recipe = {"model": "tiny", "steps": 6, "micro_batch_tokens": 2048}
+    aminoflow.pretrain(prepared, tmp_path / "roomy", **recipe)
+    assert "without CUDA graphs" not in caplog.text
+    if short_of == "spare memory":
+        monkeypatch.setattr(replay_training, "SPARE_MEMORY_SHARE", 1.0)
+    else:
+        monkeypatch.setattr(torch.autograd, "grad", lambda *_: torch.empty(2**40, device=CUDA))
+    aminoflow.pretrain(prepared, tmp_path / "tight", **recipe)
+    assert "without CUDA graphs" in caplog.text
+    losses = [[r["loss"] for r in read_history(tmp_path / name)] for name in ("roomy", "tight")]
+    assert losses[1] == pytest.approx(losses[0], abs=2e-3)
+
+
+@needs_hopper
+def test_fp8_embeddings_keep_their_direction_in_any_batch(data, esm2_8m, tmp_path):
+    fasta = data / "fasta" / "uniref90__subsampled_1000.fasta.gz"
+    exact = embedded(fasta, esm2_8m, tmp_path, precision="fp32")
+    rounded = embedded(fasta, esm2_8m, tmp_path, precision="fp8")
+    found = cosines(rounded, exact)
+    assert 0.998 < found.mean() < 0.9999 and (found < 0.995).mean() < 0.02 and found.min() > 0.98
+    again = embedded(fasta, esm2_8m, tmp_path, precision="fp8", batch_tokens=3000)
+    assert cosines(rounded, again).min() > 0.9999
+
+
+@needs_hopper
+def test_fp8_training_follows_bf16(prepared, esm2_8m, tmp_path):
+    recipe = {"model": esm2_8m, "warm_start": True, "steps": 20, "batch_tokens": 8192}
+    for precision in ("bf16", "fp8"):
+        aminoflow.pretrain(prepared, tmp_path / precision, precision=precision, **recipe)
+    losses = [[r["loss"] for r in read_history(tmp_path / name)] for name in ("bf16", "fp8")]
+    assert losses[1] == pytest.approx(losses[0], rel=0.01) and losses[1] != losses[0]
 
 
 def test_really_running_out_of_memory(proteins, prepared, esm2_8m, tmp_path, memory_limit, caplog):
@@ -123,7 +218,17 @@ def test_really_running_out_of_memory(proteins, prepared, esm2_8m, tmp_path, mem
 
 @pytest.mark.parametrize(
     ("parallel", "compiled", "flags"),
-    [("ddp", "1", []), ("fsdp", "1", []), ("fsdp", "0", ["--activation-checkpointing"])],
+    [
+        ("ddp", "1", []),
+        ("fsdp", "1", []),
+        ("fsdp", "0", ["--activation-checkpointing"]),
+        pytest.param(
+            "ddp", "1", ["--precision=fp8", "--micro-batch-tokens=3000"], marks=needs_hopper
+        ),
+        pytest.param(
+            "fsdp", "1", ["--precision=fp8", "--activation-checkpointing"], marks=needs_hopper
+        ),
+    ],
 )
 def test_esm1nv_over_nccl(parallel, compiled, flags, prepared, tmp_path, monkeypatch):
     recipe = {"model": "esm1nv", "steps": 10, "batch_tokens": 8192, "dropout": 0}
@@ -141,12 +246,21 @@ def test_esm1nv_over_nccl(parallel, compiled, flags, prepared, tmp_path, monkeyp
     assert aminoflow.pretrain(prepared, tmp_path / "ranks", **recipe | {"steps": 12})["steps"] == 12
 
 
-@pytest.mark.parametrize(("method", "compiled"), [("lora", "1"), ("full", "0"), ("frozen", "0")])
-def test_finetuning(method, compiled, proteins, esm2_8m, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("method", "compiled", "precision"),
+    [
+        ("lora", "1", "auto"),
+        ("full", "0", "auto"),
+        ("frozen", "0", "auto"),
+        pytest.param("full", "1", "fp8", marks=needs_hopper),
+    ],
+)
+def test_finetuning(method, compiled, precision, proteins, esm2_8m, tmp_path, monkeypatch):
     monkeypatch.setenv("AMINOFLOW_COMPILE", compiled)
     options = {"labels": aminoflow.LabelOptions(label_pattern="class=(.+)")}
     held_out = proteins.with_name("held_out.fasta")
-    aminoflow.finetune(proteins, tmp_path, model=esm2_8m, test=held_out, method=method, **options)
+    settings = {"model": esm2_8m, "method": method, "precision": precision}
+    aminoflow.finetune(proteins, tmp_path, test=held_out, **settings, **options)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["accuracy"] > metrics["baseline"]["accuracy"] + 0.1
     again = aminoflow.evaluate(held_out, model=tmp_path, precision="fp32", **options)

@@ -5,7 +5,8 @@ from typing import Literal, get_args
 from aminoflow.errors import InputError
 
 Device = Literal["auto", "cpu", "cuda", "mps", "hpu"]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp8"]
+Optimizer = Literal["adamw", "muon"]
 Parallel = Literal["auto", "ddp", "fsdp"]
 Long = Literal["window", "truncate", "error"]
 Pooling = Literal["mean", "first", "residue"]

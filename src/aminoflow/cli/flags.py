@@ -17,7 +17,11 @@ ModelFlag = Annotated[
 ]
 DeviceFlag = Annotated[Device, typer.Option("--device", help="Where the model runs.")]
 PrecisionFlag = Annotated[
-    Precision, typer.Option("--precision", help="auto is bf16 on a GPU that has it, else fp32.")
+    Precision,
+    typer.Option(
+        "--precision",
+        help="auto is bf16 on a GPU that has it, else fp32. fp8 needs an H100 or H200.",
+    ),
 ]
 LongFlag = Annotated[
     Long, typer.Option("--long", help="What to do with sequences past the model's context.")

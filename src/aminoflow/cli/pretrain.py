@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from aminoflow.choices import Parallel
+from aminoflow.choices import Optimizer, Parallel
 from aminoflow.cli import flags
 
 
@@ -19,6 +19,9 @@ def command(
     ] = False,
     steps: Annotated[int | None, Option(help="Optimiser steps in the whole run.")] = None,
     batch_tokens: Annotated[int | None, Option(help="Tokens a step, over all ranks.")] = None,
+    optimizer: Annotated[
+        Optimizer, Option(help="muon updates the blocks' matrices, and AdamW the rest.")
+    ] = "adamw",
     learning_rate: Annotated[float | None, Option(help="The schedule's peak.")] = None,
     warmup_steps: Annotated[int | None, Option(help="Steps to reach the peak.")] = None,
     dropout: Annotated[float | None, Option(help="Dropout on hidden vectors.")] = None,

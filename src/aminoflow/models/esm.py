@@ -4,6 +4,7 @@ Shape letters: T tokens, D width, R wanted rows, F rotary frequencies.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from aminoflow.models.architecture import Architecture
 from aminoflow.models.kernels import operations
 from aminoflow.models.kernels.attention import Layout
-from aminoflow.models.kernels.compiling import repays_compiling
+from aminoflow.models.kernels.compiling import repays_compiling, require_fp8
 from aminoflow.models.kernels.operations import Operations
+from aminoflow.models.kernels.replay_training import ReplayedTraining
 from aminoflow.models.packing import Packed
 
 # Pretraining picks 15% of tokens and turns 80% of those into the mask token.
@@ -36,19 +38,27 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(architecture.dropout)
 
     def forward(
-        self, stream_td: Tensor, update_td: Tensor, layout: Layout, ops: Operations
+        self,
+        stream_td: Tensor,
+        update_td: Tensor,
+        layout: Layout,
+        ops: Operations,
+        rows: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """Return the residual stream and this block's last update to it, not yet added.
 
-        The next block adds them, in the same pass over memory as its first norm.
+        The next block adds them, in the same pass over memory as its first norm. With `rows`,
+        the work after attention is done for those tokens alone.
         """
         dtype = update_td.dtype
-        stream_td, normed_td = ops.add_norm(stream_td, update_td, self.attention_norm, dtype)
-        qkv = ops.linear(self.qkv, normed_td, False).unflatten(1, (3, self.heads, -1))
-        update_td = self.dropout(ops.linear(self.out, ops.attend(qkv, layout).flatten(1), False))
-        stream_td, normed_td = ops.add_norm(stream_td, update_td, self.mlp_norm, dtype)
-        update_td = ops.linear(self.down, ops.linear(self.up, normed_td, True), False)
-        return stream_td, self.dropout(update_td)
+        # One name throughout, so that each tensor is freed as soon as the next is made.
+        stream_td, x = ops.add_norm(stream_td, update_td, self.attention_norm, dtype)
+        x = ops.attend(ops.linear(self.qkv, x).unflatten(1, (3, self.heads, -1)), layout).flatten(1)
+        if rows is not None:
+            stream_td, x = stream_td.index_select(0, rows), x.index_select(0, rows)
+        x = self.dropout(ops.linear(self.out, x))
+        stream_td, x = ops.add_norm(stream_td, x, self.mlp_norm, dtype)
+        return stream_td, self.dropout(ops.feed_forward(self.up, self.down, x))
 
 
 class LanguageHead(nn.Module):
@@ -66,7 +76,7 @@ class LanguageHead(nn.Module):
 class Esm(nn.Module):
     """Only the blocks' matrix products and attention run in `compute_dtype`.
 
-    The residual stream, the norms and the heads stay in fp32: they cost little, and a variant's
+    The residual sums, the norms and the heads are in fp32: they cost little, and a variant's
     score is a small difference between two large logits.
     """
 
@@ -81,6 +91,7 @@ class Esm(nn.Module):
         self.ops = operations.PORTABLE
         self.traced = False
         self.recompute_activations = False
+        self._replayed: ReplayedTraining | None = None
         self.token_table = nn.Parameter(torch.empty(len(a.alphabet.tokens), a.width))
         positions = a.first_position + a.context_tokens
         self.position_table = None if a.rotary else nn.Parameter(torch.empty(positions, a.width))
@@ -95,7 +106,10 @@ class Esm(nn.Module):
 
     def forward(self, batch: Packed) -> Tensor:
         """Logits for every token in the queries' spans."""
-        return self.logits(batch.each(self.hidden(batch)))
+        # A compiled block would be compiled again for the rows.
+        if self.traced or not 0 < len(batch.rows) < len(batch.tokens) / 2:
+            return self.logits(batch.each(self.hidden(batch)))
+        return self.logits(self._encoded(batch, batch.rows))
 
     def logits(self, hidden_rd: Tensor) -> Tensor:
         assert self.language_head is not None
@@ -104,6 +118,26 @@ class Esm(nn.Module):
 
     def hidden(self, batch: Packed, layer: int | None = None) -> Tensor:
         """[T, D] after `layer` blocks. As in the original, only the last layer is normalised."""
+        return self._encoded(batch, None) if layer is None else self._encode(batch, None, layer)
+
+    @contextmanager
+    def replaying_training(self) -> Iterator[None]:
+        """Run passes that have gradients as CUDA graphs, where the kernels allow it."""
+        if self.ops.replayable and not self.recompute_activations:
+            self._replayed = ReplayedTraining(
+                self._encode, [self, *self.blocks.modules(), self.norm]
+            )
+        try:
+            yield
+        finally:
+            self._replayed = None
+
+    def _encoded(self, batch: Packed, rows: Tensor | None) -> Tensor:
+        if self._replayed and torch.is_grad_enabled():
+            return self._replayed(batch, rows)
+        return self._encode(batch, rows)
+
+    def _encode(self, batch: Packed, rows: Tensor | None, layer: int | None = None) -> Tensor:
         layout = self._layout(batch)
         stream_td = self._embed(batch)
         update_td = torch.zeros_like(stream_td, dtype=self.compute_dtype)
@@ -116,18 +150,30 @@ class Esm(nn.Module):
             for block in blocks:
                 if self.traced:
                     _mark_dynamic(stream_td, update_td)
-                inputs = stream_td, update_td, layout, self.ops
+                inputs = (
+                    stream_td,
+                    update_td,
+                    layout,
+                    self.ops,
+                    rows if block is blocks[-1] else None,
+                )
                 if self.recompute_activations and torch.is_grad_enabled():
                     stream_td, update_td = checkpoint(block, *inputs, use_reentrant=False)
                 else:
                     stream_td, update_td = block(*inputs)
         if len(blocks) < len(self.blocks):
-            return stream_td + update_td
+            return self.ops.add(stream_td, update_td)
         return self.ops.add_norm(stream_td, update_td, self.norm, torch.float32)[1]
 
-    def compute_in(self, dtype: torch.dtype, device: torch.device, tokens_ahead: float = 0) -> None:
+    def compute_in(
+        self, dtype: torch.dtype, device: torch.device, tokens_ahead: float = 0, fp8: bool = False
+    ) -> None:
         """Choose the kernels. They are compiled, once for all shapes, if the work will repay it."""
         self.compute_dtype, head_width = dtype, self.architecture.head_width
+        if fp8:
+            require_fp8(self.architecture, device)
+            self.ops = operations.fused(fp8=True)
+            return
         compiled = tokens_ahead > 0 and repays_compiling(
             self.architecture, device, dtype, tokens_ahead
         )

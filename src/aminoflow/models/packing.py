@@ -80,6 +80,14 @@ class Packed:
             self.rows, hidden_td, self.row_offsets, mode="mean", include_last_offset=True
         )
 
+    def take(self, batch: "Packed", fill_offsets: int) -> None:
+        """Copy in what the encoder reads of a batch that is no larger, for a CUDA graph."""
+        tokens = len(batch.tokens)
+        self.tokens[:tokens] = batch.tokens
+        self.positions[:tokens] = batch.positions
+        self.mask_share[:tokens] = batch.mask_share
+        self.window_offsets.fill_(fill_offsets)[: len(batch.window_offsets)] = batch.window_offsets
+
 
 def pack(queries: Sequence[Query], architecture: Architecture, device: torch.device) -> Packed:
     pieces: list[Tokens] = []

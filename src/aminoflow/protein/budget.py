@@ -1,8 +1,12 @@
-"""Fitting training into a device's memory: whether to shard, and a first micro-batch size."""
+"""Fitting training to a device: sharding, CUDA graphs, and a first micro-batch size."""
+
+from contextlib import AbstractContextManager, nullcontext
 
 from aminoflow.models.architecture import Architecture
 from aminoflow.models.esm import Esm
 from aminoflow.training.devices import Placement
+from aminoflow.training.ranks import Ranks
+from aminoflow.training.sharding import is_sharded
 
 # fp32 weights, gradients and Adam's two moments, and a bf16 copy for the backward pass.
 TRAINED_BYTES_A_WEIGHT = 18
@@ -10,11 +14,23 @@ TRAINED_BYTES_A_WEIGHT = 18
 # GPU finishes each kernel before the next is launched.
 MOST_TOKENS, AT_WIDTH = 32768, 1280
 TOKENS_WITHOUT_CUDA = 4096
+MOST_EXCHANGED_LATE = 200_000_000
 
 
 def needs_sharding(architecture: Architecture, placement: Placement) -> bool:
     memory = placement.memory_bytes
     return memory is not None and TRAINED_BYTES_A_WEIGHT * architecture.matrix_weights > memory / 2
+
+
+def replaying(esm: Esm, ranks: Ranks) -> AbstractContextManager[None]:
+    """CUDA graphs for training, unless they would hold up the exchange of gradients.
+
+    A graph gives all of its gradients at the end, so none can travel during the backward pass.
+    """
+    much_to_exchange = ranks.size > 1 and esm.architecture.matrix_weights > MOST_EXCHANGED_LATE
+    if much_to_exchange or is_sharded(esm.token_table):
+        return nullcontext()
+    return esm.replaying_training()
 
 
 def first_micro_batch(esm: Esm, placement: Placement, bytes_a_weight: float) -> int:

@@ -69,7 +69,7 @@ class Bulk:
             [
                 self.survey.digest,
                 runner.folder.fingerprint(),
-                str(runner.placement.dtype),
+                runner.placement.precision,
                 runner.batch_tokens,
                 self.settings,
             ]

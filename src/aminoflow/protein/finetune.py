@@ -97,6 +97,11 @@ def finetune(
         raise InputError(
             "--split-by position cannot go with --split-identity", fix="Give only one."
         )
+    if method == "lora" and precision == "fp8":
+        raise InputError(
+            "--method lora cannot go with --precision fp8",
+            fix="Leave out --precision, or use --method full.",
+        )
     files = dict(zip(SPLITS, (train, val, test), strict=True))
     inputs = Inputs(
         files={split: path for split, path in files.items() if path is not None},
@@ -189,10 +194,11 @@ def _finetune(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             runner = Runner(start, placement, job.micro_batch_tokens)
             learner = embed_once(runner, head, dataset, scratch, ranks)
-            micro_batch = budget.MOST_TOKENS
+            micro_batch, replaying = budget.MOST_TOKENS, None
         else:
             learner = _encoder_learner(job, start, head, dataset, settings, ranks, placement)
             micro_batch = job.micro_batch_tokens or _first_micro_batch(job, learner, placement)
+            replaying = budget.replaying(learner.esm, ranks)
         workload = Supervised(dataset, learner, settings, job.seed, ranks, placement)
         plan = Plan(
             recipe={name: described.get(field) for field, name in RECIPE.items()},
@@ -205,7 +211,7 @@ def _finetune(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
             seed=job.seed,
             title="Fine-tuning",
         )
-        standing = run_loop(learner.module, workload, plan, folder, ranks, placement)
+        standing = run_loop(learner.module, workload, plan, folder, ranks, placement, replaying)
         best_epoch = (standing.best_step or standing.step) // settings.steps_an_epoch
         log.info("Keeping epoch %d of %d", best_epoch, standing.step // settings.steps_an_epoch)
         splits: list[SplitName] = [split for split in SPLITS[1:] if dataset.indices(split)]
@@ -267,7 +273,7 @@ def _encoder_learner(
         add_adapters(esm, job.lora_rank)
     learner = EncoderLearner(esm, head, dataset, placement.device)
     tokens = settings.epochs * sum(learner.sizes[i] for i in dataset.indices("train")) / ranks.size
-    esm.compute_in(placement.dtype, placement.device, tokens)
+    esm.compute_in(placement.dtype, placement.device, tokens, placement.fp8)
     return learner
 
 

@@ -1,5 +1,6 @@
 """Masked-language modelling on prepared data, as a workload of the training loop."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count, islice
@@ -20,6 +21,7 @@ from aminoflow.sequences.prepared.background import read_ahead
 from aminoflow.sequences.prepared.sampling import draw
 from aminoflow.sequences.prepared.shards import Prepared
 from aminoflow.training.devices import Placement
+from aminoflow.training.muon import Muon
 from aminoflow.training.ranks import Ranks
 from aminoflow.training.schedules import decay_groups
 from aminoflow.training.workload import Batch
@@ -41,12 +43,19 @@ class LanguageModelling:
     unit = "tokens"
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            decay_groups(model.parameters(), weight_decay=self.recipe.weight_decay),
-            betas=(0.9, 0.98),
-            eps=1e-8,
-            fused=self.placement.fuses_optimizers,
-        )
+        muon, decay = self.recipe.optimizer == "muon", self.recipe.weight_decay
+        # By the number of matrices that each weight holds for Muon. 0 is for AdamW.
+        weights = defaultdict(list)
+        for name, weight in model.named_parameters():
+            is_matrix = muon and name.startswith("blocks.") and weight.ndim == 2
+            weights[0 if not is_matrix else 3 if ".qkv." in name else 1].append(weight)
+        groups = [
+            group
+            for parts, some in weights.items()
+            for group in decay_groups(some, weight_decay=decay, muon_parts=parts)
+        ]
+        kind = Muon if muon else torch.optim.AdamW
+        return kind(groups, betas=(0.9, 0.98), eps=1e-8, fused=self.placement.fuses_optimizers)
 
     def learning_rate(self, step: int) -> float:
         return self.recipe.schedule()(step)

@@ -8,7 +8,7 @@ from typing import Any
 
 from aminoflow import atomic
 from aminoflow.arguments import public
-from aminoflow.choices import Device, Parallel, Precision, require_choice
+from aminoflow.choices import Device, Optimizer, Parallel, Precision, require_choice
 from aminoflow.errors import InputError, require_at_least
 from aminoflow.models.architecture import PRESETS, Architecture
 from aminoflow.models.esm import Esm, empty_esm, random_weights
@@ -38,6 +38,7 @@ def pretrain(
     warm_start: bool = False,
     steps: int | None = None,
     batch_tokens: int | None = None,
+    optimizer: Optimizer = "adamw",
     learning_rate: float | None = None,
     warmup_steps: int | None = None,
     dropout: float | None = None,
@@ -56,6 +57,7 @@ def pretrain(
     Settings left as None come from the model's published recipe. The same call resumes a run that
     was stopped, and one with more `steps` extends it.
     """
+    require_choice("optimizer", optimizer, Optimizer)
     require_choice("parallel", parallel, Parallel)
     require_at_least(0, seed=seed, learning_rate=learning_rate, warmup_steps=warmup_steps)
     require_at_least(0, dropout=dropout, validate_every=validate_every)
@@ -70,6 +72,7 @@ def pretrain(
         warm_start=warm_start,
         steps=steps,
         batch_tokens=batch_tokens,
+        optimizer=optimizer,
         learning_rate=learning_rate,
         warmup_steps=warmup_steps,
         dropout=dropout,
@@ -91,6 +94,7 @@ class _Job:
     warm_start: bool
     steps: int | None
     batch_tokens: int | None
+    optimizer: Optimizer
     learning_rate: float | None
     warmup_steps: int | None
     dropout: float | None
@@ -106,9 +110,8 @@ def _pretrain(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
     data = Prepared(job.data)
     architecture, start = _starting_point(job)
     recipe = recipe_for(architecture, job.warm_start, job.steps)
-    chosen = {
-        name: getattr(job, name) for name in ("batch_tokens", "learning_rate", "warmup_steps")
-    }
+    names = "batch_tokens", "optimizer", "learning_rate", "warmup_steps"
+    chosen = {name: getattr(job, name) for name in names}
     recipe = replace(recipe, **{name: value for name, value in chosen.items() if value is not None})
     identity = {
         "the data": data.digest,
@@ -116,6 +119,7 @@ def _pretrain(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
         "--warm-start": job.warm_start,
         "--seed": job.seed,
         "--batch-tokens": recipe.batch_tokens,
+        "--optimizer": recipe.optimizer,
         "--learning-rate": recipe.learning_rate,
         # As given: the default follows --steps, which may grow.
         "--warmup-steps": job.warmup_steps,
@@ -143,7 +147,8 @@ def _pretrain(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
             seed=job.seed,
             title="Pretraining",
         )
-        standing = train(esm, workload, plan, folder, ranks, placement)
+        replaying = budget.replaying(esm, ranks)
+        standing = train(esm, workload, plan, folder, ranks, placement, replaying)
         metrics = {"steps": standing.step, "validation": standing.validation(), "baseline": {}}
         if metrics["validation"]:
             unigram = workload.unigram_perplexity()
@@ -188,7 +193,7 @@ def _build(
     esm = empty_esm(architecture)
     esm.recompute_activations = job.activation_checkpointing
     tokens = recipe.steps * recipe.batch_tokens / ranks.size
-    esm.compute_in(placement.dtype, placement.device, tokens)
+    esm.compute_in(placement.dtype, placement.device, tokens, placement.fp8)
     too_large = ranks.size > 1 and budget.needs_sharding(architecture, placement)
     shards = 1
     if job.parallel == "fsdp" or (job.parallel == "auto" and too_large):

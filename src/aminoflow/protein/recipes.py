@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from aminoflow.choices import Optimizer
 from aminoflow.models.architecture import PRESETS, Architecture
 from aminoflow.sequences.alphabets import ESM1NV
 from aminoflow.training.schedules import Schedule
@@ -13,6 +14,7 @@ class Recipe:
     batch_tokens: int
     learning_rate: float
     warmup_steps: int
+    optimizer: Optimizer = "adamw"
     weight_decay: float = 0.01
     clip_norm: float | None = None
     cosine: bool = False

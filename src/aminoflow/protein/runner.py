@@ -12,7 +12,6 @@ from torch import Tensor
 
 from aminoflow.errors import InputError, WorkError, require_at_least
 from aminoflow.models.folder import ModelFolder
-from aminoflow.models.kernels import operations
 from aminoflow.models.kernels.replay import Replayed
 from aminoflow.models.packing import Packed, Query, cost_tokens, pack
 from aminoflow.protein.lanes import in_lanes
@@ -47,17 +46,22 @@ class Runner:
         layer = resolve_layer(layer, self.architecture.layers)
         with naming_out_of_memory(placement):
             self.esm = folder.load(placement.device, placement.dtype)
-        self.esm.compute_in(placement.dtype, placement.device)
+            self.expect(0)
+            if placement.fp8:
+                from aminoflow.models.fp8_block import round_blocks
+
+                round_blocks(self.esm)
         self._hidden: Callable[[Packed], Tensor] = partial(self.esm.hidden, layer=layer)
         self.head = folder.load_head(placement.device)
 
     def expect(self, tokens: float) -> None:
         """Say how much work lies ahead, so that the model is compiled if that will repay itself."""
-        self.esm.compute_in(self.placement.dtype, self.placement.device, tokens)
+        placement = self.placement
+        self.esm.compute_in(placement.dtype, placement.device, tokens, placement.fp8)
 
     def hasten_small_batches(self) -> None:
         """Spend a few seconds now on the latency of small batches, where the kernels allow it."""
-        if self.esm.ops not in (operations.PORTABLE, operations.FLASH):
+        if self.esm.ops.replayable:
             device = self.placement.device
             with naming_out_of_memory(self.placement):
                 self._hidden = Replayed(self._hidden, self.architecture, device, self.batch_tokens)

@@ -35,9 +35,15 @@ PEAK_TFLOPS = {
 class Placement:
     device: torch.device
     dtype: torch.dtype
+    fp8: bool = False
+    """Matrix products are in FP8, and what lies between them in `dtype`."""
 
     def __str__(self) -> str:
-        return f"{self.device_name} in {'bf16' if self.dtype == torch.bfloat16 else 'fp32'}"
+        return f"{self.device_name} in {self.precision}"
+
+    @property
+    def precision(self) -> Precision:
+        return "fp8" if self.fp8 else "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     @property
     def device_name(self) -> str:
@@ -47,7 +53,7 @@ class Placement:
 
     @property
     def peak_flops(self) -> float | None:
-        """What model FLOPs utilisation (MFU) is a share of, where it is known."""
+        """What model FLOPs utilisation (MFU) is a share of, where it is known. In FP8 too."""
         name = self.device_name
         peaks = (tflops * 1e12 for card, tflops in PEAK_TFLOPS.items() if card in name)
         return next(peaks, None) if self.dtype == torch.bfloat16 else None
@@ -87,8 +93,19 @@ def place(device: Device = "auto", precision: Precision = "auto", local_rank: in
     elif device == "hpu":
         import_gaudi_bridge("core")
         fast_bf16 = True
-    bf16 = precision == "bf16" or (precision == "auto" and fast_bf16)
-    return Placement(chosen, torch.bfloat16 if bf16 else torch.float32)
+    bf16 = precision in ("bf16", "fp8") or (precision == "auto" and fast_bf16)
+    placement = Placement(chosen, torch.bfloat16 if bf16 else torch.float32, precision == "fp8")
+    if placement.fp8 and not _is_hopper(chosen):
+        raise InputError(
+            f"--precision fp8 needs an H100 or H200, and the device is {placement.device_name}",
+            fix="Leave out --precision.",
+        )
+    return placement
+
+
+def _is_hopper(device: torch.device) -> bool:
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def import_gaudi_bridge(module: str) -> None:

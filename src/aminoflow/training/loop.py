@@ -4,8 +4,8 @@ import logging
 import math
 import time
 import zlib
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn
 
@@ -19,7 +19,7 @@ from aminoflow.training.checkpoints import Checkpoints
 from aminoflow.training.devices import Instant, Placement, Readback
 from aminoflow.training.history import History
 from aminoflow.training.ranks import Ranks
-from aminoflow.training.replica import Replica
+from aminoflow.training.replica import STEPS_TO_PROVE_FIT, Replica
 from aminoflow.training.run_folder import RunFolder
 from aminoflow.training.sharding import whole
 from aminoflow.training.signals import StopRequest, handling_stop
@@ -73,8 +73,12 @@ def train(
     folder: RunFolder,
     ranks: Ranks,
     placement: Placement,
+    once_fitting: AbstractContextManager[None] | None = None,
 ) -> Standing:
-    """Train `model`, which is already on its device and, if need be, sharded."""
+    """Train `model`, which is already on its device and, if need be, sharded.
+
+    `once_fitting` is entered when the optimiser has its memory and the batch has been shown to fit.
+    """
     first, *others = ranks.gather({**plan.recipe, "the number of steps": plan.steps})
     if differing := [name for other in others for name in first if other.get(name) != first[name]]:
         raise InputError(
@@ -103,9 +107,12 @@ def train(
         advance = stack.enter_context(
             progress.track(plan.title, plan.steps, "steps", standing.step)
         )
-        _Loop(
+        loop = _Loop(
             workload, plan, ranks, placement, state, replica, checkpoints, history, stop, advance
-        ).run()
+        )
+        for done, _ in enumerate(loop.steps(), 1):
+            if once_fitting and done == STEPS_TO_PROVE_FIT:
+                stack.enter_context(once_fitting)
     state.return_to_best()
     model.zero_grad()
     if ranks.leader:
@@ -144,7 +151,7 @@ class _Loop(Generic[Share, Finding]):
         self.clock = Instant(self.placement.device)
         self.peak_flops = self.placement.peak_flops
 
-    def run(self) -> None:
+    def steps(self) -> Iterator[None]:
         standing = self.standing
         if standing.step:
             self._pause(save=False, stopping=False)
@@ -172,6 +179,7 @@ class _Loop(Generic[Share, Finding]):
                 self._read(launched)
                 self._pause(save, stopping)
                 unread = None
+            yield
         self.checkpoints.finish()
 
     def _update(self, step: int, batch: Batch[Share], loss: torch.Tensor) -> _Launched:

@@ -71,6 +71,8 @@ def resnet(
     for flag, share in {"--momentum": momentum, "--label-smoothing": label_smoothing}.items():
         if not 0 <= share < 1:
             raise InputError(f"{flag} is {share}", fix="Give a number of 0 or more, below 1.")
+    if precision == "fp8":
+        raise InputError("--precision fp8 is for protein models", fix="Leave out --precision.")
     if find_spec("torchvision") is None:
         raise InputError(
             "resnet needs torchvision, which is not installed",

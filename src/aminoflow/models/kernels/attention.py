@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+TILE_TOKENS = 64
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -31,6 +33,18 @@ class Layout:
             return None
         cos, sin = self.cos_tf.diag_embed(), self.sin_tf.diag_embed()
         return torch.cat((torch.cat((cos, sin), 2), torch.cat((-sin, cos), 2)), 1)
+
+    @cached_property
+    def tile_windows(self) -> Tensor:
+        """The window of each tile that our own kernels work on.
+
+        Window w's tiles start at number `offset // TILE_TOKENS + w`. That leaves some unused, but
+        their count follows from the batch's shape alone, as a CUDA graph needs.
+        """
+        windows, device = len(self.window_offsets) - 1, self.window_offsets.device
+        tiles = torch.arange(sum(self.window_lengths) // TILE_TOKENS + windows, device=device)
+        firsts = self.window_offsets[1:-1] // TILE_TOKENS + tiles[1:windows]
+        return torch.searchsorted(firsts, tiles, out_int32=True, right=True)
 
 
 def portable(qkv_t3hd: Tensor, layout: Layout) -> Tensor:

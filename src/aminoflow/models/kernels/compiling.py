@@ -9,7 +9,8 @@ import torch
 
 from aminoflow.errors import InputError
 from aminoflow.models.architecture import Architecture
-from aminoflow.models.kernels.operations import has_flash
+from aminoflow.models.kernels import fp8
+from aminoflow.models.kernels.operations import FUSED_HEAD_WIDTHS, has_flash, has_fused
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +33,29 @@ def repays_compiling(
     size = tokens * architecture.layers * architecture.width
     if not wanted and size < BREAK_EVEN:
         return False
-    compilers = (os.environ.get("CC", "gcc"), "clang")
-    if importlib.util.find_spec("triton") is None or not any(map(shutil.which, compilers)):
+    if not _can_compile():
         log.warning("running uncompiled, which is slower; install Triton and gcc for full speed")
         return False
     log.info("Compiling the model; later runs reuse the result")
     return True
+
+
+def require_fp8(architecture: Architecture, device: torch.device) -> None:
+    """FP8 has no uncompiled path."""
+    if not _can_compile() or os.environ.get("AMINOFLOW_COMPILE") == "0":
+        raise InputError(
+            "--precision fp8 needs compiled kernels",
+            fix="Install Triton and gcc and unset AMINOFLOW_COMPILE, or use --precision bf16.",
+        )
+    uneven = architecture.width % fp8.MULTIPLE or architecture.feed_forward % fp8.MULTIPLE
+    if uneven or not has_fused(device, architecture.head_width):
+        raise InputError(
+            f"--precision fp8 has no kernels for {architecture}: its widths must be multiples of "
+            f"{fp8.MULTIPLE}, and each head's one of {FUSED_HEAD_WIDTHS}",
+            fix="Use --precision bf16.",
+        )
+
+
+def _can_compile() -> bool:
+    compilers = (os.environ.get("CC", "gcc"), "clang")
+    return importlib.util.find_spec("triton") is not None and any(map(shutil.which, compilers))

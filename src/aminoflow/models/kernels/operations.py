@@ -10,15 +10,24 @@ from torch.nn import functional
 from aminoflow.models.kernels import attention
 from aminoflow.models.kernels.attention import Layout
 
+FUSED_HEAD_WIDTHS = (16, 24, 32, 64, 128)
+
 
 @dataclass(frozen=True)
 class Operations:
+    """Without gradients, each may overwrite the tensors that it is given."""
+
     attend: Callable[[Tensor, Layout], Tensor]
     """[T, H, D] from [T, 3, H, D], which it may overwrite."""
+    add: Callable[[Tensor, Tensor], Tensor]
+    """In fp32, the sum of an update and a stream in the form that `add_norm` keeps it in."""
     add_norm: Callable[[Tensor, Tensor, nn.LayerNorm, torch.dtype], tuple[Tensor, Tensor]]
-    """The sum of the fp32 stream and an update, and the sum's norm in the given type."""
-    linear: Callable[[nn.Module, Tensor, bool], Tensor]
-    """A linear layer, and then GELU if the flag is set."""
+    """The sum of the stream and an update, and the sum's norm in the given type."""
+    linear: Callable[[nn.Module, Tensor], Tensor]
+    feed_forward: Callable[[nn.Module, nn.Module, Tensor], Tensor]
+    """Two linear layers with GELU between them."""
+    replayable: bool = False
+    """Whether a pass suits a CUDA graph: nothing on the host depends on the windows' lengths."""
 
 
 def _add_norm(
@@ -31,21 +40,29 @@ def _add_norm(
     return stream_td, normed_td.to(dtype)
 
 
-def _linear(layer: nn.Module, x_td: Tensor, gelu: bool) -> Tensor:
+def _linear(layer: nn.Module, x_td: Tensor) -> Tensor:
     y: Tensor = layer(x_td)
-    return functional.gelu(y) if gelu else y
+    return y
 
 
-PORTABLE = Operations(attention.portable, _add_norm, _linear)
-FLASH = Operations(attention.flash, _add_norm, _linear)
+def _feed_forward(up: nn.Module, down: nn.Module, x_td: Tensor) -> Tensor:
+    return _linear(down, functional.gelu(up(x_td)))
 
 
-def fused() -> Operations:
-    from aminoflow.models.kernels.fused.add_norm import add_norm
+PORTABLE = Operations(attention.portable, torch.add, _add_norm, _linear, _feed_forward)
+FLASH = Operations(attention.flash, torch.add, _add_norm, _linear, _feed_forward)
+
+
+def fused(fp8: bool = False) -> Operations:
+    """`fp8` is for passes with gradients. `Fp8Block` serves weights that no longer change."""
+    from aminoflow.models.kernels.fused import fp8_training, linear
+    from aminoflow.models.kernels.fused.add_norm import add, add_norm
     from aminoflow.models.kernels.fused.attention import attend
-    from aminoflow.models.kernels.fused.linear import linear
 
-    return Operations(attend, add_norm, linear)
+    products = fp8_training if fp8 else linear
+    return Operations(
+        attend, add, add_norm, products.linear, products.feed_forward, replayable=True
+    )
 
 
 def has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool:
@@ -62,4 +79,4 @@ def has_flash(device: torch.device, dtype: torch.dtype, head_width: int) -> bool
 def has_fused(device: torch.device, head_width: int) -> bool:
     """Where flash attention runs, whether our own kernels are tuned and tested there too."""
     hopper = torch.cuda.get_device_capability(device)[0] == 9 and torch.version.hip is None
-    return hopper and head_width in (16, 32, 64)
+    return hopper and head_width in FUSED_HEAD_WIDTHS

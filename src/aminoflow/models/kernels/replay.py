@@ -1,7 +1,6 @@
 """Small batches as CUDA graphs, since launching their kernels takes longer than running them."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,20 +50,13 @@ class Replayed:
         tokens, offsets = len(batch.tokens), len(batch.window_offsets)
         for inputs, graph, hidden_td in self._graphs:
             if tokens <= len(inputs.tokens) and offsets <= len(inputs.window_offsets):
-                inputs.tokens[:tokens] = batch.tokens
-                inputs.positions[:tokens] = batch.positions
-                inputs.mask_share[:tokens] = batch.mask_share
-                inputs.window_offsets.fill_(tokens)[:offsets] = batch.window_offsets
+                inputs.take(batch, fill_offsets=tokens)
                 graph.replay()
                 return hidden_td[:tokens]
         return self._hidden(batch)
 
 
 def _room_for(tokens: int, architecture: Architecture, device: torch.device) -> Packed:
-    """A batch with as many tokens and windows, and as long a window, as its graph will take."""
-    windows = tokens // TOKENS_A_WINDOW
+    """A batch with as many tokens and windows as its graph will take."""
     query = Query(np.zeros(TOKENS_A_WINDOW, np.uint8), 0, 1)
-    longest = min(tokens, architecture.context_tokens)
-    return replace(
-        pack([query] * windows, architecture, device), window_lengths=(longest,) * windows
-    )
+    return pack([query] * (tokens // TOKENS_A_WINDOW), architecture, device)

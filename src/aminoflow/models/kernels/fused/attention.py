@@ -1,29 +1,26 @@
 """Attention with rotary positions as one differentiable step."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import next_power_of_2
 
-from aminoflow.models.kernels.attention import Layout
+from aminoflow.models.kernels.attention import TILE_TOKENS, Layout
 from aminoflow.models.kernels.fused import attention_kernels as kernels
 
 
 class Tiling(NamedTuple):
-    M: int
-    N: int
-    num_warps: int
+    STEP: int
     num_stages: int
     maxnreg: int | None = None
 
 
-# The fastest of a sweep on an H200, with 64-wide heads and UniProt's lengths. The last
-# kernel reads whole tiles of what the others wrote, so its M may not exceed theirs.
-FORWARD = Tiling(128, 64, 8, 3, maxnreg=128)
-QUERY_GRADIENT = Tiling(64, 64, 4, 3)
-KEY_VALUE_GRADIENT = Tiling(32, 64, 4, 3)
-ROTATED_AT_ONCE = 64
+# The fastest of `benchmarks/attention.py --sweep` on an H200. The last kernel reads whole steps of
+# what the others wrote for each tile, so its STEP must divide a tile.
+FORWARD = Tiling(64, 3)
+QUERY_GRADIENT = Tiling(64, 3)
+KEY_VALUE_GRADIENT = Tiling(32, 3)
 
 
 def attend(qkv_t3hd: Tensor, layout: Layout) -> Tensor:
@@ -31,27 +28,33 @@ def attend(qkv_t3hd: Tensor, layout: Layout) -> Tensor:
     if torch.is_grad_enabled() and qkv_t3hd.requires_grad:
         attended: Tensor = _Attention.apply(qkv_t3hd.contiguous(), layout)
         return attended
-    return _forward(qkv_t3hd.contiguous(), layout, None)
+    return attend_as(qkv_t3hd.contiguous(), layout, qkv_t3hd.dtype)
 
 
-def _forward(qkv: Tensor, layout: Layout, log_sums: Tensor | None) -> Tensor:
+def attend_as(
+    qkv: Tensor,
+    layout: Layout,
+    dtype: torch.dtype,
+    gain: float = 1.0,
+    log_sums: Tensor | None = None,
+) -> Tensor:
+    """The forward pass alone. Its result is multiplied by `gain` and rounded to `dtype`."""
     tokens, _, heads, width = qkv.shape
     if layout.cos_tf is not None:
-        kernels.rotate_keys[-(-tokens // ROTATED_AT_ONCE) * heads,](
-            qkv, layout.cos_tf, layout.sin_tf, tokens, heads, width, ROTATED_AT_ONCE
+        kernels.rotate_keys[-(-tokens // TILE_TOKENS) * heads,](
+            qkv, layout.cos_tf, layout.sin_tf, tokens, heads, width, next_power_of_2(width)
         )
-    out = qkv.new_empty(tokens, heads, width)
-    _launch(kernels.forward, FORWARD, FORWARD.M, qkv, layout, out, log_sums)
+    out = qkv.new_empty(tokens, heads, width, dtype=dtype)
+    _launch(kernels.forward, FORWARD, qkv, layout, out, log_sums, gain)
     return out
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, layout: Layout) -> Tensor:
-        group = kernels.ROW_GROUP.value
-        figures = (len(qkv) // group + len(layout.window_lengths)) * group * qkv.shape[2]
+        figures = len(layout.tile_windows) * TILE_TOKENS * qkv.shape[2]
         log_sums = qkv.new_empty(figures, dtype=torch.float32)
-        out = _forward(qkv, layout, log_sums)
+        out = attend_as(qkv, layout, qkv.dtype, log_sums=log_sums)
         ctx.save_for_backward(qkv, out, log_sums)
         ctx.layout = layout
         return out
@@ -59,21 +62,18 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
         qkv, out, log_sums = ctx.saved_tensors
-        d_qkv, deltas = torch.empty_like(qkv), torch.empty_like(log_sums)
-        arguments = (qkv, ctx.layout, out, d_out.contiguous(), log_sums, deltas, d_qkv)
-        _launch(kernels.query_gradient, QUERY_GRADIENT, QUERY_GRADIENT.M, *arguments)
-        _launch(kernels.key_value_gradient, KEY_VALUE_GRADIENT, KEY_VALUE_GRADIENT.N, *arguments)
+        d_qkv = torch.empty_like(qkv)
+        shared = d_out.contiguous(), log_sums, torch.empty_like(log_sums), d_qkv
+        _launch(kernels.query_gradient, QUERY_GRADIENT, qkv, ctx.layout, out, *shared)
+        _launch(kernels.key_value_gradient, KEY_VALUE_GRADIENT, qkv, ctx.layout, *shared)
         return d_qkv, None
 
 
-def _launch(
-    kernel: Any, tiling: Tiling, tile: int, qkv: Tensor, layout: Layout, *tensors: Tensor | None
-) -> None:
-    """Start a program for each `tile` tokens of each head of each window."""
+def _launch(kernel: Any, tiling: Tiling, qkv: Tensor, layout: Layout, *arguments: object) -> None:
+    """Start a program for each head of each tile."""
     heads, width = qkv.shape[2:]
-    tiles, scale = -(-max(layout.window_lengths) // tile), math.log2(math.e) / math.sqrt(width)
-    kernel[tiles * heads * len(layout.window_lengths),](
-        *(qkv, layout.cos_tf, layout.sin_tf, layout.window_offsets, *tensors),
-        *(tiles, scale, heads, width),
+    kernel[len(layout.tile_windows) * heads,](
+        *(qkv, layout.cos_tf, layout.sin_tf, layout.window_offsets, layout.tile_windows),
+        *(*arguments, heads, width, next_power_of_2(width)),
         **tiling._asdict(),
     )

@@ -7,5 +7,5 @@ import triton
 
 
 def jit(kernel: Callable[..., Any]) -> Any:
-    # Triton would otherwise compile again when one of these counts is 1 or a multiple of 16.
-    return triton.jit(kernel, do_not_specialize=["tiles", "tokens"])
+    # Triton would otherwise compile again when the count is 1 or a multiple of 16.
+    return triton.jit(kernel, do_not_specialize=["tokens"])
