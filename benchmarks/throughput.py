@@ -161,7 +161,10 @@ def measure(model, job, side, work, arguments):
     flops = PRESETS[model].architecture.training_flops(lengths) / (3 if job == "embed" else 1)
     peak = place("cuda", "bf16").peak_flops or np.nan
     return {
-        **{"model": model, "job": job, "side": side, "batch_tokens": batch_tokens},
+        "model": model,
+        "job": job,
+        "side": side,
+        "batch_tokens": batch_tokens,
         "tokens_per_second": round(tokens / seconds),
         "mfu": round(tokens / seconds * flops / sum(lengths) / peak, 3),
         "allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 2),

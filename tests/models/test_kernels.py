@@ -140,23 +140,23 @@ def test_linear_layers(both, tokens, in_fp8, tolerance, fused):
             return [ops.feed_forward(up, down, x) if both else ops.linear(up, x)]
 
     weights = [*up.parameters(), *(down.parameters() if both else ())]
-    x = 4 * torch.randn(tokens, 64, dtype=DTYPE)
-    # One token has too few roundings to come near their average.
-    assert_agree(
-        run,
-        operations.fused(in_fp8),
-        [x],
-        weights,
-        tolerance * (1.5 if in_fp8 and tokens == 1 else 1),
-    )
+    # Large inputs reach GELU's tails, but would have it magnify FP8's rounding.
+    x = (1 if in_fp8 else 4) * torch.randn(tokens, 64, dtype=DTYPE)
+    assert_agree(run, operations.fused(in_fp8), [x], weights, tolerance)
 
 
-@pytest.mark.skipif(not ON_GPU, reason="needs a CUDA GPU")
-@pytest.mark.parametrize("shape", [(1280, 5120), (5120, 1280)])
-def test_a_weight_gradient_in_parts(shape, fused):
+@pytest.mark.parametrize("uses", ["once", "scaled", "twice"])
+def test_the_bias_gradient_that_a_norm_works_out_on_the_way(uses, fused):
     torch.manual_seed(0)
-    layer, x = torch.nn.Linear(*shape, device=DEVICE), torch.randn(50, shape[0], dtype=DTYPE)
-    assert_agree(lambda ops, x: [ops.linear(layer, x)], fused, [x], [*layer.parameters()])
+    layer, norm = torch.nn.Linear(64, 64, device=DEVICE), torch.nn.LayerNorm(64, device=DEVICE)
+
+    def run(ops, stream, x):
+        update = ops.linear(layer, x)
+        other = 3 * update * (uses == "twice") if uses != "once" else x
+        update = 2 * update if uses == "scaled" else update
+        return [other + ops.add_norm(stream, update, norm, x.dtype)[1]]
+
+    assert_agree(run, fused, [torch.randn(9, 64), torch.randn(9, 64, dtype=DTYPE)], [layer.bias])
 
 
 @pytest.fixture

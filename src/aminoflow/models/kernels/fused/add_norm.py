@@ -6,7 +6,8 @@ import torch
 import triton.language as tl
 from torch import Tensor, nn
 
-from aminoflow.models.kernels.fused.jit import jit
+from aminoflow.models.kernels.fused.elementwise import note_column_sums
+from aminoflow.models.kernels.fused.jit import from_the_end, jit
 
 # Each program of the backward pass sums the norm's own gradients over its rows, so there are only
 # enough of them to fill the GPU.
@@ -65,13 +66,15 @@ class _AddNorm(torch.autograd.Function):
         units, weight, scales = ctx.saved_tensors
         tokens, width = units.shape
         d_stream, d_update = d_total.new_empty(tokens, width), torch.empty_like(units)
-        sums = scales.new_empty(min(tokens, BACKWARD_PROGRAMS), 2, width)
+        sums = scales.new_empty(min(tokens, BACKWARD_PROGRAMS), 3, width)
         _backward_kernel[len(sums),](
             *(units, weight, scales, d_total.contiguous(), d_normed.contiguous()),
             *(d_stream, d_update, sums, tokens, BACKWARD_STAGES),
             **_constants(units),
         )
-        return d_stream, d_update, *sums.sum(0).unbind(), None, None
+        d_weight, d_bias, d_update_sums = sums.sum(0)
+        note_column_sums(d_update, d_update_sums)
+        return d_stream, d_update, d_weight, d_bias, None, None
 
 
 def _constants(x_td: Tensor) -> dict[str, int]:
@@ -100,7 +103,7 @@ def _forward_kernel(
     D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, columns = from_the_end().to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * D + columns, columns < D
     x = tl.load(stream + at, inside, 0.0).to(tl.float32) * _unit(stream)
     x += tl.load(update + at, inside, 0.0)
@@ -134,6 +137,7 @@ def _backward_kernel(
     inside = columns < D
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     d_weight, d_bias = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    d_x_sum = tl.zeros((BLOCK,), tl.float32)
     for row in tl.range(program, tokens, tl.num_programs(0), num_stages=STAGES):
         at = tl.cast(row, tl.int64) * D + columns
         scale, unit = tl.load(scales + row), tl.load(units + at, inside, 0.0).to(tl.float32)
@@ -145,5 +149,8 @@ def _backward_kernel(
         tl.store(d_update + at, d_x, inside)
         d_weight += d_y * unit
         d_bias += d_y
-    tl.store(sums + program * 2 * D + columns, d_weight, inside)
-    tl.store(sums + program * 2 * D + D + columns, d_bias, inside)
+        d_x_sum += d_x
+    sums += program * 3 * D + columns
+    tl.store(sums, d_weight, inside)
+    tl.store(sums + D, d_bias, inside)
+    tl.store(sums + 2 * D, d_x_sum, inside)

@@ -10,7 +10,7 @@ head's tokens, and meets the window's other tokens STEP at a time.
 import triton.language as tl
 
 from aminoflow.models.kernels import attention
-from aminoflow.models.kernels.fused.jit import jit
+from aminoflow.models.kernels.fused.jit import from_the_end, jit
 
 TILE = tl.constexpr(attention.TILE_TOKENS)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -78,7 +78,7 @@ def rotate_keys(
     D: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
+    program = from_the_end()
     rows = (program // H).to(tl.int64) * TILE + tl.arange(0, TILE)
     c, s, inside = _angles(cos, sin, rows, rows < tokens, D, P)
     keys = qkv + rows[:, None] * (3 * H * D) + (H + program % H) * D + tl.arange(0, P // 2)[None, :]

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from aminoflow.models.kernels.fused.jit import jit
+from aminoflow.models.kernels.fused.jit import from_the_end, jit
 
 # gelu(x) = x * sigmoid(LINEAR * x + CUBIC * x^3)
 LINEAR, CUBIC = tl.constexpr(1.5957691216), tl.constexpr(0.0713548163)
@@ -17,6 +17,18 @@ STEEPEST_GELU = 1.13
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Rows and columns of a tile, tiles that a program takes one below the other, and its warps.
 PLAIN, SUMMING, TRANSPOSING = (8, 256, 1, 4), (8, 128, 16, 4), (64, 64, 1, 4)
+
+
+def note_column_sums(gradient_td: Tensor, sums_d: Tensor) -> None:
+    """For a backward pass that has them at no cost. Autograd hands the tensor on as it is."""
+    vars(gradient_td)["column_sums"] = sums_d, gradient_td._version
+
+
+def column_sums(gradient_td: Tensor) -> Tensor | None:
+    sums_d, version = vars(gradient_td).get("column_sums", (None, None))
+    return (
+        sums_d if version == gradient_td._version else convert(gradient_td, None, sum_columns=True)
+    )
 
 
 def convert(
@@ -77,8 +89,8 @@ def _kernel(
     TILES: tl.constexpr,
 ) -> None:
     across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    band = (tl.program_id(0) // across).to(tl.int64)
-    columns = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    band = (from_the_end() // across).to(tl.int64)
+    columns = from_the_end() % across * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for tile in range(TILES):
         rows = (band * TILES + tile) * ROWS + tl.arange(0, ROWS)

@@ -1,4 +1,4 @@
-"""Linear layers in bf16, whose bias gradients ride on a pass that GELU makes anyway."""
+"""Linear layers in bf16, whose bias gradients ride on passes that are made anyway."""
 
 from typing import Any
 
@@ -6,13 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from aminoflow.models.kernels.fused.elementwise import convert
-
-# cuBLAS leaves a quarter of the GPU idle on these two of 650M's gradients, and none on their parts.
-CUTS: dict[tuple[int, ...], tuple[int, int]] = {
-    (5120, 1280): (3840, 1280),
-    (1280, 5120): (1280, 3840),
-}
+from aminoflow.models.kernels.fused.elementwise import column_sums, convert
 
 
 def linear(layer: nn.Module, x_td: Tensor) -> Tensor:
@@ -56,18 +50,13 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, product = ctx.saved_tensors
-        d_product = None if product is None else torch.empty_like(product)
-        d_bias = convert(d_y, d_product, back_through_gelu_of=product, sum_columns=True)
-        d_y = d_y if d_product is None else d_product
-        return d_y @ weight, _weight_gradient(d_y, x, ctx.weight_dtype), d_bias, None
-
-
-def _weight_gradient(d_y: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    if not x.is_cuda:
-        return d_y.t() @ x
-    whole = x.new_empty(d_y.shape[1], x.shape[1], dtype=dtype)
-    rows, columns = CUTS.get(whole.shape, whole.shape)
-    for d_y_part, band in zip(d_y.t().split(rows), whole.split(rows), strict=True):
-        for x_part, part in zip(x.split(columns, 1), band.split(columns, 1), strict=True):
-            torch.mm(d_y_part, x_part, dtype, out=part)
-    return whole
+        if product is None:
+            d_bias = column_sums(d_y)
+        else:
+            d_gelu, d_y = d_y, torch.empty_like(product)
+            d_bias = convert(d_gelu, d_y, back_through_gelu_of=product, sum_columns=True)
+        if x.is_cuda and ctx.weight_dtype != x.dtype:
+            d_weight = torch.mm(d_y.t(), x, ctx.weight_dtype)
+        else:
+            d_weight = d_y.t() @ x
+        return d_y @ weight, d_weight, d_bias, None
