@@ -28,7 +28,7 @@ import aminoflow
 from aminoflow import progress
 from aminoflow.models.architecture import PRESETS
 from aminoflow.models.esm import random_weights
-from aminoflow.models.folder import save_model
+from aminoflow.models.folder import ModelFolder, save_model
 from aminoflow.sequences.alphabets import ESM2
 from aminoflow.sequences.reader import open_source
 from aminoflow.training.devices import place
@@ -38,7 +38,7 @@ WARM_UP = 20
 # Neither side has room to train 3B on more.
 MOST_TRAINING_TOKENS = {"esm2-3b": 16384}
 # A few seconds' worth. Embedding takes three times as many.
-TIMED_BATCHES = {"esm2-8m": 70, "esm2-35m": 70, "esm2-150m": 40, "esm2-3b": 12}
+TIMED_BATCHES = {"esm2-8m": 70, "esm2-35m": 70, "esm2-150m": 40, "esm2-3b": 8}
 USUAL_TIMED_BATCHES = 24
 
 
@@ -158,7 +158,9 @@ def measure(model, job, side, work, arguments):
     run = peer if side == "peer" else partial(ours, side)
     tokens, seconds = run(work, batches * (3 if job == "embed" else 1), batch_tokens)
     lengths = [len(protein) for protein in read_tokens(work)]
-    flops = PRESETS[model].architecture.training_flops(lengths) / (3 if job == "embed" else 1)
+    flops = ModelFolder(work / "model").architecture.training_flops(lengths) / (
+        3 if job == "embed" else 1
+    )
     peak = place("cuda", "bf16").peak_flops or np.nan
     return {
         "model": model,

@@ -96,11 +96,12 @@ def test_the_compiled_paths_have_the_portable_gradients_and_compile_once(
 
 @needs_hopper
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
-def test_replayed_batches_equal_launched_ones(precision, esm2_8m):
+@pytest.mark.parametrize("hasten", [Runner.hasten_small_batches, Runner.hasten_full_batches])
+def test_replayed_batches_equal_launched_ones(hasten, precision, esm2_8m):
     launched, replayed = (Runner(ModelFolder(esm2_8m), place("cuda", precision)) for _ in range(2))
     for runner in (launched, replayed):
         runner.expect(float("inf"))
-    replayed.hasten_small_batches()
+    hasten(replayed)
     random = np.random.default_rng(0)
     shapes = [[1022], [1], [254], [255], [40] * 6, [3] * 900, [3000, 20], [500] * 30, [7]]
     batches = [

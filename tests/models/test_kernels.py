@@ -117,6 +117,7 @@ def test_add_norm(tokens, width, size, fused, monkeypatch):
         torch.nn.init.normal_(weight)
 
     def run(ops, stream, update):
+        stream = ops.start(stream)
         for _ in range(2):
             stream, update = ops.add_norm(stream, update, norm, update.dtype)
         return ops.add(stream, update), update

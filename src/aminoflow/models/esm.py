@@ -139,7 +139,7 @@ class Esm(nn.Module):
 
     def _encode(self, batch: Packed, rows: Tensor | None, layer: int | None = None) -> Tensor:
         layout = self._layout(batch)
-        stream_td = self._embed(batch)
+        stream_td = self.ops.start(self._embed(batch))
         update_td = torch.zeros_like(stream_td, dtype=self.compute_dtype)
         if self.traced and torch.is_grad_enabled():
             # The first block's inputs must look like the others', or it is compiled apart.

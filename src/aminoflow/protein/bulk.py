@@ -90,6 +90,7 @@ class Bulk:
             )
         tokens = (survey.residues + 2 * survey.records) * (1 - finished / survey.records)
         runner.expect(tokens / ranks.size)
+        runner.hasten_full_batches()
         # For each batch on its way: its size, and the file to write if it ends a part.
         queued: deque[tuple[int, Path | None]] = deque()
 

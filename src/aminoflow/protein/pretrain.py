@@ -197,6 +197,11 @@ def _build(
     too_large = ranks.size > 1 and budget.needs_sharding(architecture, placement)
     shards = 1
     if job.parallel == "fsdp" or (job.parallel == "auto" and too_large):
+        if job.optimizer == "muon":
+            raise InputError(
+                "--optimizer muon needs whole matrices, and FSDP2 would shard this model",
+                fix="Add --parallel ddp if the model fits one GPU, or leave out --optimizer.",
+            )
         log.info("Sharding the model with FSDP2")
         sharding.shard(esm, list(esm.blocks), placement)
         shards = ranks.size

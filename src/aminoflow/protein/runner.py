@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from aminoflow.errors import InputError, WorkError, require_at_least
 from aminoflow.models.folder import ModelFolder
-from aminoflow.models.kernels.replay import Replayed
+from aminoflow.models.kernels.replay import SMALL_SIZES_TOKENS, Replayed
 from aminoflow.models.packing import Packed, Query, cost_tokens, pack
 from aminoflow.protein.lanes import in_lanes
 from aminoflow.training.devices import Placement, Readback, is_out_of_memory, naming_out_of_memory
@@ -28,6 +29,7 @@ BATCH_TOKENS = {"cuda": 32768, "cpu": 2048}
 OTHER_BATCH_TOKENS = 8192
 # A wider model keeps every core busy, and one core would take long to finish its batch at Ctrl-C.
 WIDEST_IN_LANES = 480
+MOST_REPLAYED_ELEMENTS = 32768 * 480
 
 
 class Runner:
@@ -62,9 +64,20 @@ class Runner:
     def hasten_small_batches(self) -> None:
         """Spend a few seconds now on the latency of small batches, where the kernels allow it."""
         if self.esm.ops.replayable:
-            device = self.placement.device
             with naming_out_of_memory(self.placement):
-                self._hidden = Replayed(self._hidden, self.architecture, device, self.batch_tokens)
+                self._replay([size for size in SMALL_SIZES_TOKENS if size <= self.batch_tokens])
+
+    def hasten_full_batches(self) -> None:
+        """For a small model, whose full batches also run faster than Python can launch them."""
+        small = self.batch_tokens * self.architecture.width <= MOST_REPLAYED_ELEMENTS
+        if self.esm.ops.replayable and small:
+            # Launched batches shrink until they fit.
+            with suppress(torch.OutOfMemoryError):
+                self._replay([self.batch_tokens])
+
+    def _replay(self, sizes_tokens: list[int]) -> None:
+        device = self.placement.device
+        self._hidden = Replayed(self._hidden, self.architecture, device, sizes_tokens)
 
     def cost(self, query: Query) -> int:
         return cost_tokens(query, self.architecture.context_tokens)

@@ -19,8 +19,10 @@ class Operations:
 
     attend: Callable[[Tensor, Layout], Tensor]
     """[T, H, D] from [T, 3, H, D], which it may overwrite."""
+    start: Callable[[Tensor], Tensor]
+    """The residual stream, in whatever form `add` and `add_norm` keep it, from fp32."""
     add: Callable[[Tensor, Tensor], Tensor]
-    """In fp32, the sum of an update and a stream in the form that `add_norm` keeps it in."""
+    """The sum of the stream and an update, in fp32."""
     add_norm: Callable[[Tensor, Tensor, nn.LayerNorm, torch.dtype], tuple[Tensor, Tensor]]
     """The sum of the stream and an update, and the sum's norm in the given type."""
     linear: Callable[[nn.Module, Tensor], Tensor]
@@ -28,6 +30,10 @@ class Operations:
     """Two linear layers with GELU between them."""
     replayable: bool = False
     """Whether a pass suits a CUDA graph: nothing on the host depends on the windows' lengths."""
+
+
+def _start(embedded_td: Tensor) -> Tensor:
+    return embedded_td
 
 
 def _add_norm(
@@ -49,19 +55,19 @@ def _feed_forward(up: nn.Module, down: nn.Module, x_td: Tensor) -> Tensor:
     return _linear(down, functional.gelu(up(x_td)))
 
 
-PORTABLE = Operations(attention.portable, torch.add, _add_norm, _linear, _feed_forward)
-FLASH = Operations(attention.flash, torch.add, _add_norm, _linear, _feed_forward)
+PORTABLE = Operations(attention.portable, _start, torch.add, _add_norm, _linear, _feed_forward)
+FLASH = Operations(attention.flash, _start, torch.add, _add_norm, _linear, _feed_forward)
 
 
 def fused(fp8: bool = False) -> Operations:
     """`fp8` is for passes with gradients. `Fp8Block` serves weights that no longer change."""
     from aminoflow.models.kernels.fused import fp8_training, linear
-    from aminoflow.models.kernels.fused.add_norm import add, add_norm
+    from aminoflow.models.kernels.fused.add_norm import add, add_norm, start
     from aminoflow.models.kernels.fused.attention import attend
 
     products = fp8_training if fp8 else linear
     return Operations(
-        attend, add, add_norm, products.linear, products.feed_forward, replayable=True
+        attend, start, add, add_norm, products.linear, products.feed_forward, replayable=True
     )
 
 

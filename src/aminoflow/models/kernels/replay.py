@@ -1,6 +1,6 @@
-"""Small batches as CUDA graphs, since launching their kernels takes longer than running them."""
+"""Inference as CUDA graphs, for when launching the kernels takes longer than running them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +10,8 @@ from torch import Tensor
 from aminoflow.models.architecture import Architecture
 from aminoflow.models.packing import Packed, Query, pack
 
-# A batch runs in the smallest that holds it. Past the last, the GPU is the slower side anyway.
-SIZES_TOKENS = (256, 512, 768, 1024, 1536, 2048, 3072, 4096, 5120, 6144, 7168, 8192)
+# Past the last, the GPU is the slower side for all but the smallest models.
+SMALL_SIZES_TOKENS = (256, 512, 768, 1024, 1536, 2048, 3072, 4096, 5120, 6144, 7168, 8192)
 TOKENS_A_WINDOW = 64
 
 
@@ -24,7 +24,8 @@ class _Graph(NamedTuple):
 class Replayed:
     """Stands in for `hidden`. A result is valid only for work queued before the next call.
 
-    It needs the fused kernels, for which unused windows are empty and unused rows touch no others.
+    A batch runs in the smallest size that holds it. That needs the fused kernels, for which unused
+    windows are empty and unused rows touch no others.
     """
 
     @torch.no_grad()
@@ -33,13 +34,13 @@ class Replayed:
         hidden: Callable[[Packed], Tensor],
         architecture: Architecture,
         device: torch.device,
-        most_tokens: int,
+        sizes_tokens: Iterable[int],
     ) -> None:
         self._hidden = hidden
         self._graphs: list[_Graph] = []
         pool = torch.cuda.graph_pool_handle()
         # Largest first, so that the others reuse its memory.
-        for tokens in reversed([size for size in SIZES_TOKENS if size <= most_tokens]):
+        for tokens in sorted(sizes_tokens, reverse=True):
             inputs = _room_for(tokens, architecture, device)
             hidden(inputs)
             graph = torch.cuda.CUDAGraph()
@@ -59,4 +60,4 @@ class Replayed:
 def _room_for(tokens: int, architecture: Architecture, device: torch.device) -> Packed:
     """A batch with as many tokens and windows as its graph will take."""
     query = Query(np.zeros(TOKENS_A_WINDOW, np.uint8), 0, 1)
-    return pack([query] * (tokens // TOKENS_A_WINDOW), architecture, device)
+    return pack([query] * -(-tokens // TOKENS_A_WINDOW), architecture, device)

@@ -18,6 +18,12 @@ COLUMNS_A_WARP = 512
 STREAM_DTYPE, STREAM_UNIT = torch.float16, tl.constexpr(64.0)
 
 
+def start(embedded_td: Tensor) -> Tensor:
+    if torch.is_grad_enabled():
+        return embedded_td
+    return embedded_td.div_(STREAM_UNIT.value).to(STREAM_DTYPE)
+
+
 def add(stream_td: Tensor, update_td: Tensor) -> Tensor:
     unit = STREAM_UNIT.value if stream_td.dtype == STREAM_DTYPE else 1.0
     return update_td.float().add(stream_td, alpha=unit)
