@@ -1,7 +1,7 @@
 """What Muon and FP8 do to learning, from the real `pretrain`.
 
     python benchmarks/learning.py DB.fasta.gz muon
-    python benchmarks/learning.py DB.fasta.gz fp8 --steps 500 --warm-start
+    python benchmarks/learning.py DB.fasta.gz fp8 --steps 500 --batch-tokens 32768 --warm-start
 
 `muon` tries each optimiser at several learning rates, and finds when Muon first matches AdamW's
 best validation loss. Muon's runs are shorter, so that its schedule has decayed by then too. `fp8`
@@ -74,12 +74,12 @@ def main():
     parser.add_argument("question", choices=questions)
     parser.add_argument("--model", default="esm2-8m")
     parser.add_argument("--warm-start", action="store_true")
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--batch-tokens", type=int, default=32768)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--batch-tokens", type=int, default=65536)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--adamw", type=float, nargs="+", default=[4e-4, 1e-3, 2e-3, 4e-3])
-    parser.add_argument("--muon", type=float, nargs="+", default=[1e-3, 2e-3, 4e-3])
-    parser.add_argument("--muon-share", type=float, default=0.55, help="of AdamW's steps")
+    parser.add_argument("--adamw", type=float, nargs="+", default=[5e-4, 1e-3, 2e-3])
+    parser.add_argument("--muon", type=float, nargs="+", default=[3e-3, 6e-3])
+    parser.add_argument("--muon-share", type=float, default=0.6, help="of AdamW's steps")
     arguments = parser.parse_args()
     os.environ.setdefault("AMINOFLOW_COMPILE", "1")
     with tempfile.TemporaryDirectory() as scratch:

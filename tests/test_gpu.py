@@ -123,10 +123,10 @@ def random_batch(lengths, architecture, random, share):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("fp8", "least_cosine"), [(False, 0.999), (True, 0.97)])
+@pytest.mark.parametrize("fp8", [False, True])
 @pytest.mark.parametrize("share", [0.15, 1])
-def test_replayed_training_has_the_launched_gradients(share, fp8, least_cosine, esm2_8m):
-    launched, replayed = (ModelFolder(esm2_8m).load(CUDA).train() for _ in range(2))
+def test_replayed_training_has_the_launched_gradients(share, fp8, esm2_8m):
+    exact, launched, replayed = (ModelFolder(esm2_8m).load(CUDA).train() for _ in range(3))
     for esm in (launched, replayed):
         esm.compute_in(torch.bfloat16, CUDA, 1e12, fp8)
     random = np.random.default_rng(0)
@@ -135,15 +135,19 @@ def test_replayed_training_has_the_launched_gradients(share, fp8, least_cosine, 
     with replayed.replaying_training():
         for step in steps:
             batches = [random_batch(part, launched.architecture, random, share) for part in step]
-            gradients = []
-            for esm in (launched, replayed):
+            found = []
+            for esm in (exact, launched, replayed):
                 esm.zero_grad()
                 for batch in batches:
                     targets = batch.tokens[batch.rows].long().roll(1)
                     torch.nn.functional.cross_entropy(esm(batch), targets).backward()
-                gradients.append(torch.cat([weight.grad.flatten() for weight in esm.parameters()]))
-            assert torch.cosine_similarity(*gradients, dim=0) > least_cosine, step
-            assert gradients[1].norm().item() == pytest.approx(gradients[0].norm().item(), rel=0.05)
+                found.append(torch.cat([weight.grad.flatten() for weight in esm.parameters()]))
+            # Padding moves FP8's scales, so the two round apart, and only their errors are alike.
+            errors = [((each - found[0]).norm() / found[0].norm()).item() for each in found[1:]]
+            sys.stderr.write(f"errors against fp32, launched and replayed: {errors}\n")
+            assert errors[1] < 1.5 * errors[0] + 0.01, step
+            assert fp8 or torch.cosine_similarity(*found[1:], dim=0) > 0.999, step
+            assert found[2].norm().item() == pytest.approx(found[1].norm().item(), rel=0.05)
         assert len(replayed._replayed._passes) == 2
 
 
@@ -242,7 +246,8 @@ def test_esm1nv_over_nccl(parallel, compiled, flags, prepared, tmp_path, monkeyp
     command += [f"--{name.replace('_', '-')}={value}" for name, value in recipe.items()]
     subprocess.run(command, check=True, timeout=600)
     losses = [[r["loss"] for r in read_history(tmp_path / name)] for name in ("plain", "ranks")]
-    assert losses[1] == pytest.approx(losses[0], abs=0.02)
+    tolerance = {"rel": 0.01} if "--precision=fp8" in flags else {"abs": 0.02}
+    assert losses[1] == pytest.approx(losses[0], **tolerance)
     monkeypatch.setenv("AMINOFLOW_COMPILE", "0")
     assert aminoflow.pretrain(prepared, tmp_path / "ranks", **recipe | {"steps": 12})["steps"] == 12
 

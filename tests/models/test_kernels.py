@@ -134,7 +134,7 @@ def test_add_norm(tokens, width, size, fused, monkeypatch):
 @pytest.mark.parametrize("both", [True, False])
 def test_linear_layers(both, tokens, in_fp8, tolerance, fused):
     torch.manual_seed(0)
-    up, down = torch.nn.Linear(64, 208, device=DEVICE), torch.nn.Linear(208, 64, device=DEVICE)
+    up, down = torch.nn.Linear(272, 208).to(DEVICE), torch.nn.Linear(208, 272).to(DEVICE)
 
     def run(ops, x):
         with torch.autocast(DEVICE, DTYPE, enabled=ops is not operations.PORTABLE):
@@ -142,7 +142,7 @@ def test_linear_layers(both, tokens, in_fp8, tolerance, fused):
 
     weights = [*up.parameters(), *(down.parameters() if both else ())]
     # Large inputs reach GELU's tails, but would have it magnify FP8's rounding.
-    x = (1 if in_fp8 else 4) * torch.randn(tokens, 64, dtype=DTYPE)
+    x = (1 if in_fp8 else 4) * torch.randn(tokens, 272).to(DTYPE)
     assert_agree(run, operations.fused(in_fp8), [x], weights, tolerance)
 
 
