@@ -62,7 +62,7 @@ def model_rate(runner, queries):
         torch.cuda.synchronize()
         began = time.perf_counter()
         for batch in some:
-            batch.mean(runner.esm.hidden(batch))
+            batch.mean(runner._hidden(batch))
         torch.cuda.synchronize()
     return sum(len(batch.tokens) for batch in batches) / (time.perf_counter() - began)
 
@@ -91,6 +91,7 @@ def main():
         print(f"Start-up: {cold:.1f} s cold, {warm:.1f} s warm; then {seconds:.1f} s", flush=True)
         runner = Runner(ModelFolder(model), place("cuda", arguments.precision))
     runner.expect(float("inf"))
+    runner.hasten_full_batches()
     queries = [protein_query(protein, runner.architecture) for protein in proteins]
     costs = [runner.cost(query) for query in queries]
     whole = sum(islice(cycle(costs), early, arguments.sequences)) / seconds

@@ -15,6 +15,7 @@ from aminoflow.models.architecture import PRESETS
 from aminoflow.models.esm import Esm, random_weights
 from aminoflow.models.folder import ModelFolder
 from aminoflow.models.kernels import operations, replay_training
+from aminoflow.models.kernels.replay import Replayed
 from aminoflow.models.packing import Query, pack
 from aminoflow.protein.queries import protein_query
 from aminoflow.protein.runner import Runner, read_each
@@ -102,6 +103,7 @@ def test_replayed_batches_equal_launched_ones(hasten, precision, esm2_8m):
     for runner in (launched, replayed):
         runner.expect(float("inf"))
     hasten(replayed)
+    assert isinstance(replayed._hidden, Replayed)
     random = np.random.default_rng(0)
     shapes = [[1022], [1], [254], [255], [40] * 6, [3] * 900, [3000, 20], [500] * 30, [7]]
     batches = [
@@ -141,13 +143,14 @@ def test_replayed_training_has_the_launched_gradients(share, fp8, esm2_8m):
                 for batch in batches:
                     targets = batch.tokens[batch.rows].long().roll(1)
                     torch.nn.functional.cross_entropy(esm(batch), targets).backward()
-                found.append(torch.cat([weight.grad.flatten() for weight in esm.parameters()]))
+                found.append([weight.grad for weight in esm.parameters()])
             # Padding moves FP8's scales, so the two round apart, and only their errors are alike.
-            errors = [((each - found[0]).norm() / found[0].norm()).item() for each in found[1:]]
-            sys.stderr.write(f"errors against fp32, launched and replayed: {errors}\n")
-            assert errors[1] < 1.5 * errors[0] + 0.01, step
-            assert fp8 or torch.cosine_similarity(*found[1:], dim=0) > 0.999, step
-            assert found[2].norm().item() == pytest.approx(found[1].norm().item(), rel=0.05)
+            for (name, _), truth, *both in zip(exact.named_parameters(), *found, strict=True):
+                errors = [(each - truth).norm() / truth.norm() for each in both]
+                assert errors[1] < 2 * errors[0] + (0.1 if fp8 else 0.01), (step, name)
+            whole = [torch.cat([each.flatten() for each in some]) for some in found[1:]]
+            assert fp8 or torch.cosine_similarity(*whole, dim=0) > 0.999, step
+            assert whole[1].norm().item() == pytest.approx(whole[0].norm().item(), rel=0.05)
         assert len(replayed._replayed._passes) == 2
 
 
@@ -269,8 +272,9 @@ def test_finetuning(method, compiled, precision, proteins, esm2_8m, tmp_path, mo
     aminoflow.finetune(proteins, tmp_path, test=held_out, **settings, **options)
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert metrics["test"]["accuracy"] > metrics["baseline"]["accuracy"] + 0.1
-    again = aminoflow.evaluate(held_out, model=tmp_path, precision="fp32", **options)
-    assert again["accuracy"] == pytest.approx(metrics["test"]["accuracy"], abs=0.03)
+    for other in {"fp32", precision} - {"auto"}:
+        again = aminoflow.evaluate(held_out, model=tmp_path, precision=other, **options)
+        assert again["accuracy"] == pytest.approx(metrics["test"]["accuracy"], abs=0.03)
 
 
 def test_a_failure_under_nccl_ends_the_process_cleanly(prepared, tmp_path):

@@ -54,7 +54,7 @@ def test_a_resumed_run_ends_with_the_same_bits(prepared, tmp_path):
     aminoflow.pretrain(prepared, tmp_path, steps=4, checkpoint_every=2, **RECIPE)
     resumed = load_file(tmp_path / "model.safetensors")
     assert all(torch.equal(resumed[name], weight) for name, weight in unbroken.items())
-    with pytest.raises(InputError, match="--optimizer was muon and is now adamw"):
+    with pytest.raises(InputError, match="--optimizer was muon and is now the default"):
         aminoflow.pretrain(prepared, tmp_path, steps=5, **RECIPE | {"optimizer": "adamw"})
 
 

@@ -76,11 +76,15 @@ class ModelFolder:
                 fix="Use a pretrained model, such as esm2-650m.",
             )
 
+    @property
+    def has_frozen_encoder(self) -> bool:
+        """Whether fine-tuning trained its head alone."""
+        training = self.card.get("training")
+        return isinstance(training, dict) and training.get("method") == "frozen"
+
     def scoring_warning(self) -> str | None:
         """Why zero-shot scores from this model deserve doubt, if they do."""
-        training = self.card.get("training")
-        frozen = isinstance(training, dict) and training.get("method") == "frozen"
-        if self.head_spec is None or frozen:
+        if self.head_spec is None or self.has_frozen_encoder:
             return None
         return "the model was fine-tuned for another task, which may have harmed its scores"
 

@@ -97,9 +97,9 @@ def finetune(
         raise InputError(
             "--split-by position cannot go with --split-identity", fix="Give only one."
         )
-    if method == "lora" and precision == "fp8":
+    if method != "full" and precision == "fp8":
         raise InputError(
-            "--method lora cannot go with --precision fp8",
+            f"--method {method} cannot go with --precision fp8",
             fix="Leave out --precision, or use --method full.",
         )
     files = dict(zip(SPLITS, (train, val, test), strict=True))

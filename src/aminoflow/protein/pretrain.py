@@ -119,7 +119,7 @@ def _pretrain(job: _Job, ranks: Ranks, placement: Placement) -> dict[str, Any]:
         "--warm-start": job.warm_start,
         "--seed": job.seed,
         "--batch-tokens": recipe.batch_tokens,
-        "--optimizer": recipe.optimizer,
+        "--optimizer": None if recipe.optimizer == "adamw" else recipe.optimizer,
         "--learning-rate": recipe.learning_rate,
         # As given: the default follows --steps, which may grow.
         "--warmup-steps": job.warmup_steps,
@@ -206,9 +206,9 @@ def _build(
         sharding.shard(esm, list(esm.blocks), placement)
         shards = ranks.size
     esm.to_empty(device=placement.device)
-    return esm, job.micro_batch_tokens or budget.first_micro_batch(
-        esm, placement, budget.TRAINED_BYTES_A_WEIGHT / shards
-    )
+    # A pass keeps a whole FP8 copy of the weights for its way back, even of sharded ones.
+    bytes_a_weight = budget.TRAINED_BYTES_A_WEIGHT / shards + (placement.fp8 and shards > 1)
+    return esm, job.micro_batch_tokens or budget.first_micro_batch(esm, placement, bytes_a_weight)
 
 
 def _validate_every(job: _Job, data: Prepared, recipe: Recipe) -> int:

@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -46,6 +45,8 @@ class Runner:
         self.architecture = folder.architecture
         self.batch_tokens = batch_tokens or default_batch_tokens(placement)
         layer = resolve_layer(layer, self.architecture.layers)
+        if placement.fp8:
+            _check_head_for_fp8(folder)
         with naming_out_of_memory(placement):
             self.esm = folder.load(placement.device, placement.dtype)
             self.expect(0)
@@ -71,9 +72,12 @@ class Runner:
         """For a small model, whose full batches also run faster than Python can launch them."""
         small = self.batch_tokens * self.architecture.width <= MOST_REPLAYED_ELEMENTS
         if self.esm.ops.replayable and small:
-            # Launched batches shrink until they fit.
-            with suppress(torch.OutOfMemoryError):
+            try:
                 self._replay([self.batch_tokens])
+            except RuntimeError as error:
+                # Launched batches shrink until they fit.
+                if not is_out_of_memory(error):
+                    raise
 
     def _replay(self, sizes_tokens: list[int]) -> None:
         device = self.placement.device
@@ -166,6 +170,21 @@ def collect(launched: Sequence[Readback]) -> Rows:
 
 def default_batch_tokens(placement: Placement) -> int:
     return BATCH_TOKENS.get(placement.device.type, OTHER_BATCH_TOKENS)
+
+
+def _check_head_for_fp8(folder: ModelFolder) -> None:
+    if folder.has_frozen_encoder:
+        raise InputError(
+            "has a head on a frozen encoder, which magnifies FP8's rounding until it is of no use",
+            file=folder.name,
+            fix="Leave out --precision.",
+        )
+    if folder.head_spec:
+        log.warning(
+            "%s was validated without FP8; run `aminoflow evaluate` with and without "
+            "--precision fp8 before you rely on its predictions",
+            folder.name,
+        )
 
 
 def _keep_few_cpu_kernels() -> None:

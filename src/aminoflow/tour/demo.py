@@ -42,6 +42,8 @@ def demo(
     """
     require_choice("device", device, Device)
     require_choice("precision", precision, Precision)
+    if precision == "fp8":
+        raise InputError("--precision fp8 is for larger models", fix="Leave out --precision.")
     folder = Path(output)
     pipeline = write_files(folder, str(model or _available_model()), device, precision)
     store = folder / ".aminoflow"

@@ -42,6 +42,8 @@ class State:
         self._best: dict[str, Tensor] = {}
 
     def keep_as_best(self) -> None:
+        # The old copy goes first, or both would need room.
+        self._best.clear()
         self._best = {name: tensor.clone() for name, tensor in self._changing().items()}
 
     @torch.no_grad()
@@ -95,8 +97,12 @@ class State:
 
 def _require_same_recipe(checkpoint: Checkpoint, recipe: Mapping[str, Any]) -> None:
     before = checkpoint.state["recipe"]
+
+    def shown(value: object) -> object:
+        return "the default" if value is None else value
+
     changes = [
-        f"{name} was {before.get(name)} and is now {recipe.get(name)}"
+        f"{name} was {shown(before.get(name))} and is now {shown(recipe.get(name))}"
         for name in {**before, **recipe}
         if before.get(name) != recipe.get(name)
     ]

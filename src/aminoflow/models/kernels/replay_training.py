@@ -24,8 +24,9 @@ Encode = Callable[[Packed, Tensor | None], Tensor]
 GRAIN_TOKENS = 256
 # A sixth, which holds pretraining's 15% of the tokens in nearly every batch.
 TOKENS_A_ROW = 6
-# Graphs keep their memory, and validation and the heads need some too.
-SPARE_MEMORY_SHARE = 0.08
+# Graphs keep their memory, and validation and the heads need some too. So do the sum of
+# a step's gradients and the best epoch's weights.
+SPARE_MEMORY_SHARE, SPARE_COPIES = 0.08, 2
 
 
 class _Size(NamedTuple):
@@ -56,13 +57,13 @@ class ReplayedTraining:
             try:
                 self._keep_gradients()
                 self._last = self._passes_for(_size_for(batch, rows), batch)
-            except torch.OutOfMemoryError:
-                self._last = None
-            if self._last:
+            except RuntimeError as error:
+                # Lack of memory comes in several forms. Any other fault will show again below.
+                log.info("Carrying on without CUDA graphs: %s", str(error).partition(". ")[0])
+            else:
                 hidden: Tensor = _Replay.apply(self._last, batch, rows, *self._weights)
                 return hidden
-            log.info("Carrying on without CUDA graphs, for which there is too little memory")
-            self._has_room = False
+            self._last, self._has_room = None, False
             self._passes.clear()
             torch.cuda.empty_cache()
         return self._encode(batch, rows)
@@ -75,7 +76,7 @@ class ReplayedTraining:
                     weight.grad = weight.grad.clone()
         self._last = None
 
-    def _passes_for(self, size: _Size, batch: Packed) -> "_Passes | None":
+    def _passes_for(self, size: _Size, batch: Packed) -> "_Passes":
         if size not in self._passes:
             # All share the first one's memory, which a larger batch could not make use of.
             if all(size.tokens > other.tokens for other in self._passes):
@@ -84,8 +85,9 @@ class ReplayedTraining:
             with self._stand_in_weights() as weights:
                 self._passes[size] = _capture(self._encode, weights, size, batch, pool)
             free, total = torch.cuda.mem_get_info()
-            if free < SPARE_MEMORY_SHARE * total:
-                return None
+            copies = SPARE_COPIES * sum(weight.nbytes for weight in self._weights)
+            if free < SPARE_MEMORY_SHARE * total + copies:
+                raise torch.OutOfMemoryError("they would leave too little memory")
         return self._passes[size]
 
     @contextmanager
