@@ -136,6 +136,10 @@ def test_replayed_training_has_the_launched_gradients(share, fp8, esm2_8m):
     steps = [[[700, 300]], [[701, 290], [1000], [30]], [[1024] * 3], [[40], [1024] * 9, [5] * 400]]
     with replayed.replaying_training():
         for step in steps:
+            if fp8:
+                # Padding would move the scales, and a new draw of FP8's rounding can change one
+                # weight's error severalfold. `test_fp8_training_follows_bf16` has padding.
+                step = [[*part, 256 - sum(part) % 256] for part in step]
             batches = [random_batch(part, launched.architecture, random, share) for part in step]
             found = []
             for esm in (exact, launched, replayed):
@@ -144,12 +148,11 @@ def test_replayed_training_has_the_launched_gradients(share, fp8, esm2_8m):
                     targets = batch.tokens[batch.rows].long().roll(1)
                     torch.nn.functional.cross_entropy(esm(batch), targets).backward()
                 found.append([weight.grad for weight in esm.parameters()])
-            # Padding moves FP8's scales, so the two round apart, and only their errors are alike.
             for (name, _), truth, *both in zip(exact.named_parameters(), *found, strict=True):
                 errors = [(each - truth).norm() / truth.norm() for each in both]
-                assert errors[1] < 2 * errors[0] + (0.1 if fp8 else 0.01), (step, name)
+                assert errors[1] < 2 * errors[0] + 0.01, (step, name)
             whole = [torch.cat([each.flatten() for each in some]) for some in found[1:]]
-            assert fp8 or torch.cosine_similarity(*whole, dim=0) > 0.999, step
+            assert torch.cosine_similarity(*whole, dim=0) > (0.97 if fp8 else 0.999), step
             assert whole[1].norm().item() == pytest.approx(whole[0].norm().item(), rel=0.05)
         assert len(replayed._replayed._passes) == 2
 
