@@ -30,10 +30,11 @@ def problem(lengths, width):
 
 
 def passes(attend, qkv, layout):
-    out = attend(qkv, layout)
+    # Our kernel scales the queries in place, which would leave later timings with near-zeros.
+    out = attend(qkv.clone(), layout)
     gradient = torch.randn_like(out)
     backward = partial(torch.autograd.grad, out, qkv, gradient, retain_graph=True)
-    return partial(attend, qkv.detach(), layout), backward
+    return partial(attend, qkv.detach().clone(), layout), backward
 
 
 def with_tiling(inputs, choice):

@@ -16,8 +16,8 @@ class Tiling(NamedTuple):
     maxnreg: int | None = None
 
 
-# The fastest of `benchmarks/attention.py --sweep` on an H200. The last kernel reads whole steps of
-# what the others wrote for each tile, so its STEP must divide a tile.
+# Tuned on an H200 for heads 16 to 64 wide; `benchmarks/attention.py --sweep` tries others. The last
+# kernel reads whole steps of what the others wrote for each tile, so its STEP must divide a tile.
 FORWARD = Tiling(64, 3)
 QUERY_GRADIENT = Tiling(64, 3)
 KEY_VALUE_GRADIENT = Tiling(32, 3)
